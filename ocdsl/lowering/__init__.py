@@ -1,0 +1,1 @@
+"""The expression graph in other forms: sympy, CasADi and the kernel IR."""

@@ -1,0 +1,1 @@
+"""What a solve gives: the Solution, its policies, files and plots."""
