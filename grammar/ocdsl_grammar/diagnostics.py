@@ -1,8 +1,11 @@
 """Places in a file, and what is wrong at them."""
 
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
+
+_WINDOW = 120  # characters of a long line that a message shows
 
 
 class Span(NamedTuple):
@@ -48,11 +51,44 @@ class Source:
     def render(self, diagnostic: Diagnostic) -> str:
         """The message, its line, and carets under the place."""
         span = diagnostic.span
-        line = self.lines[span.line - 1]
-        end = span.end_column if span.end_line == span.line else len(line) + 1
+        line = self.lines[span.line - 1] if span.line <= len(self.lines) else ""
+        end = span.end_column - 1 if span.end_line == span.line else len(line)
+        before, marked, after = map(_visible, _window(line, span.column - 1, end))
         gutter = f"  {span.line} | "
-        carets = " " * (span.column - 1) + "^" * max(1, end - span.column)
-        return (
-            f"{self.name}:{span.line}:{span.column}: {diagnostic.severity}: {diagnostic.message}\n"
-            f"{gutter}{line}\n{'| ':>{len(gutter)}}{carets} {diagnostic.fix}"
+        carets = " " * _width(before) + "^" * max(1, _width(marked))
+        heading = f"{self.name}:{span.line}:{span.column}: {diagnostic.severity}: {diagnostic.message}"
+        return "\n".join(
+            [
+                _visible(heading),
+                f"{gutter}{before}{marked}{after}".rstrip(),
+                f"{'| ':>{len(gutter)}}{carets} {_visible(diagnostic.fix)}".rstrip(),
+            ]
         )
+
+
+def shorten(text: str, width: int = 40) -> str:
+    """`text`, cut to quote in a message."""
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _window(line: str, start: int, end: int) -> tuple[str, str, str]:
+    """The parts of `line` before, within and after `start:end`, each cut short if the line is long."""
+    before, marked, after = line[:start], line[start:end], line[end:]
+    if len(line) <= _WINDOW:
+        return before, marked, after
+    third = _WINDOW // 3
+    before = before if len(before) <= third else "…" + before[1 - third :]
+    return before, shorten(marked, third), shorten(after, third) if len(marked) <= third else ""
+
+
+def _visible(text: str) -> str:
+    """`text` with nothing that a terminal would obey or hide."""
+    return "".join(
+        c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text.replace("\t", "    ")
+    )
+
+
+def _width(text: str) -> int:
+    """The cells that `text` fills in a terminal."""
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
