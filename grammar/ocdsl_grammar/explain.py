@@ -2,11 +2,10 @@
 
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 
 from ocdsl_grammar.diagnostics import Diagnostic, Span, shorten
+from ocdsl_grammar.failure import Failure
 from ocdsl_grammar.scanner import (
     CLOSER_OF,
     CLOSERS,
@@ -16,7 +15,6 @@ from ocdsl_grammar.scanner import (
     OPERAND_ENDS,
     RELATIONS,
     RESERVED,
-    Token,
     is_name,
 )
 
@@ -71,63 +69,6 @@ _RAISED = dict(zip("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+", strict=T
 _OPERAND_STARTS = frozenset({"NAME", "NUMBER", "STRING", "(", "{"})
 
 
-@dataclass(frozen=True)
-class Failure:
-    """A statement's tokens, and the one that fits no rule; `index` is past the last if it ends early."""
-
-    tokens: list[Token]
-    index: int
-    expected: frozenset[str]  # the kinds that would have fitted
-    keyword: str | None  # "" for dynamics, None for a lone expression
-
-    def at(self, step: int) -> Token:
-        """The token `step` places on from the failure; beyond either end, an empty one."""
-        if 0 <= self.index + step < len(self.tokens):
-            return self.tokens[self.index + step]
-        _, _, line, column = self.tokens[-1].span
-        return Token("", "", "", Span(line, column, line, column + 1), 0)
-
-    @property
-    def kind(self) -> str:
-        return self.at(0).kind
-
-    @property
-    def before(self) -> str:
-        return self.at(-1).kind
-
-    def word(self, step: int) -> str:
-        return shorten(self.at(step).text)
-
-    @cached_property
-    def open(self) -> list[int]:
-        """The steps back to the brackets that are open, the innermost last."""
-        steps = []
-        for step, token in enumerate(self.tokens[: self.index], -self.index):
-            if token.kind in CLOSER_OF:
-                steps.append(step)
-            elif token.kind in CLOSERS:
-                steps.pop()
-        return steps
-
-    @property
-    def bracket(self) -> str:
-        return self.at(self.open[-1]).kind if self.open else ""
-
-    @property
-    def before_bracket(self) -> str:
-        return self.at(self.open[-1] - 1).kind if self.open else ""
-
-    @property
-    def after_head(self) -> bool:
-        """Whether the failure follows the name that an item starts with."""
-        starts_item = self.at(-2).kind in KEYWORDS | {",", ""}
-        return self.keyword is not None and self.before == "NAME" and starts_item and not self.open
-
-    def says(self, message: str, fix: str, first: int = 0, last: int | None = None) -> Diagnostic:
-        end = self.at(first if last is None else last).span
-        return Diagnostic(Span(*self.at(first).span[:2], *end[2:]), message, fix)
-
-
 def explain(failure: Failure) -> Diagnostic:
     return next(filter(None, (rule(failure) for rule in _RULES)), None) or _unexpected(failure)
 
@@ -175,7 +116,7 @@ def _foreign_symbol(f: Failure) -> Diagnostic | None:
             return f.says("';' does not end a statement", "remove it, and write one statement a line")
         case ":" if f.bracket == "[" and f.before in ("[", ","):
             return f.says("':' does not select entries", "write a range, x[1..n], or A[i] for a row")
-        case ":" if f.open or "in" in (token.kind for token in f.tokens[: f.index]):
+        case ":" if f.open or "in" in f.passed:
             return f.says("a range is written with '..'", "write a..b, which includes both ends")
         case ":":
             return f.says("':' is not part of the language", _example(f))
@@ -202,6 +143,8 @@ def _dynamics(f: Failure) -> Diagnostic | None:
         return f.says("a derivative is written with a prime", f"write {state}' = …", -f.index, 1)
     if f.kind == "(" and f.before == "'":
         return f.says("a state takes no time argument", f"write {name}' = …, and {name} for {name}(t)")
+    if f.kind == "NAME" and f.index == 1 and name == "next":
+        return f.says("'next' needs parentheses", f"write next({f.word(0)}) = …", -1, 0)
     if f.kind == "==" and f.before == "'":
         return f.says("dynamics are written with one '='", f"write {name}' = …")
     if f.kind == "(" and f.index == 1 and f.at(2).kind == ")" and f.at(3).kind == "=":
@@ -213,8 +156,7 @@ def _dynamics(f: Failure) -> Diagnostic | None:
 
 
 def _missing_keyword(f: Failure) -> Diagnostic | None:
-    kinds = {token.kind for token in f.tokens}
-    if f.keyword != "" or kinds & {"=", "'"}.intersection(token.kind for token in f.tokens[: f.index]):
+    if f.keyword != "" or f.passed & {"=", "'"}:
         return None
     if f.index == 0 and f.kind in JOINS_NEXT_LINE | CLOSERS:
         return f.says(
@@ -223,6 +165,7 @@ def _missing_keyword(f: Failure) -> Diagnostic | None:
     if f.index == 1 and f.kind == "NAME":
         fix = f"start with one of: {', '.join(filter(None, _EXAMPLES))}"
         return f.says(f"no statement starts with '{f.word(-1)}'", fix, -1)
+    kinds = {token.kind for token in f.tokens}
     if "=" in kinds or f.tokens[0].kind == "next":
         return None
     if kinds & RELATIONS:
@@ -339,10 +282,13 @@ def _side_by_side(f: Failure) -> Diagnostic | None:
     if not touching and f.bracket in ("[", "{"):
         fix = f"write '{left}, {right}', or '{left}*{right}' for a product"
         return f.says("entries are separated by commas", fix, -1, 0)
-    comma = ", or put a comma between them" if not touching and "," in f.expected else ""
-    return f.says(
-        f"an operator is missing between '{left}' and '{right}'", f"write '{left}*{right}'{comma}", -1, 0
-    )
+    if f.before in CLOSERS:
+        fix = "put '*' between them for a product"
+    elif f.before == f.kind == "NAME":
+        fix = f"write '{left}*{right}' for a product, or '{left}({right})' for a function"
+    else:
+        fix = f"write '{left}*{'(…)' if right == '(' else right}'"
+    return f.says(f"an operator is missing between '{left}' and '{right}'", fix, -1, 0)
 
 
 def _misplaced_word(f: Failure) -> Diagnostic | None:
@@ -364,11 +310,11 @@ def _misplaced_word(f: Failure) -> Diagnostic | None:
         and "" in f.expected
         and f.keyword is not None
     ):
-        fix = "dynamics, noise, let, require, guess and domain may end with 'for … if … during …', in that order"
+        fix = "only dynamics, noise, let, require, guess and domain end with 'for … if … during …'"
         return f.says(f"'{f.kind}' is not allowed here", fix)
-    if f.kind == ".." and f.before in OPERAND_ENDS and "*" in f.expected:
+    if f.kind == f.at(-2).kind == "..":
         return f.says("a range has no step", "write a..b, or linspace(a, b, n)")
-    if f.kind == "=" and f.at(-2).kind in ("NAME", "]") and "in" in f.expected and f.before == "NAME":
+    if f.kind == "=" and "for" in f.passed and f.expected == {"in"}:
         return f.says("a loop is written with 'in'", "write 'for i in 1..n'")
     return None
 
@@ -388,7 +334,7 @@ def _example(f: Failure) -> str:
     return (
         "write a value such as 2*pi or [1, 2]"
         if f.keyword is None
-        else f"write it like {_EXAMPLES[f.keyword]}"
+        else f"for example: {_EXAMPLES[f.keyword]}"
     )
 
 
@@ -397,10 +343,8 @@ def _unexpected(f: Failure) -> Diagnostic:
         return f.says(f"nothing follows this '{f.word(-1)}'", "finish the statement, or remove it", -1)
     found = f"'{f.word(0)}'" if f.kind else "the end of the line"
     if "NUMBER" in f.expected:
-        fix = f"put a value before it, or remove the '{f.word(0)}'" if f.kind else _example(f)
+        fix = f"put one after the '{f.word(-1)}'" if f.kind and f.index else _example(f)
         return f.says(f"expected a value, found {found}", fix)
-    if "*" in f.expected:  # after an operand, what could come next is too much to list
-        return f.says(f"unexpected {found}" if f.kind else "the statement is incomplete", _example(f))
     wanted = sorted(
         {"NAME": "a name", "": "the end of the line"}.get(kind, f"'{kind}'") for kind in f.expected
     )

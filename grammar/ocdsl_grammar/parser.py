@@ -12,7 +12,8 @@ from lark.lexer import Lexer
 
 from ocdsl_grammar import build
 from ocdsl_grammar.diagnostics import Diagnostic, Source, Span
-from ocdsl_grammar.explain import Failure, explain
+from ocdsl_grammar.explain import explain
+from ocdsl_grammar.failure import Failure
 from ocdsl_grammar.limits import (
     MAX_BYTES,
     MAX_DIAGNOSTICS,
@@ -40,7 +41,7 @@ class Parsed:
 
 
 def parse(text: str, name: str) -> Parsed:
-    """Reads a problem. A statement with a mistake gives a diagnostic and a `Broken` node; nothing is raised."""
+    """Reads a problem. Never raises: a bad statement gives a diagnostic and a `Broken` node."""
     source, refusal = _source(text, name)
     if refusal:
         return Parsed(source, (), (refusal,), complete=False)
@@ -99,7 +100,7 @@ def _run(rule: str, tokens: Iterator[Token], read: list[Token]) -> Any:
         parser.feed_token(cast(lark.Token, token))  # the parser looks only at `type`
         if len(stack) > _MAX_STACK:
             raise build.Mistake(too_deep(token.span))
-    return parser.feed_eof()
+    return parser.feed_token(lark.Token("$END", ""))
 
 
 def _diagnose(

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
-from ocdsl_grammar.scanner import CLOSER_OF, CLOSERS, DECLARERS, KEYWORDS, RESERVED, Scanner, Token
+from ocdsl_grammar.scanner import CLOSER_OF, CLOSERS, DECLARERS, KEYWORDS, RELATIONS, RESERVED, Scanner, Token
 
 _DEFINERS = DECLARERS | {"param", "let", "time", "phase", "enum"}
+_AFTER_A_NAME = RELATIONS | {"'", "=", "[", "/", "~", "in"}
 _FOREIGN_KEYWORDS = {
     "minimize": ("min", "minimise", "cost", "objective"),
     "maximize": ("max", "maximise"),
@@ -59,7 +60,7 @@ def intended_keyword(tokens: list[Token]) -> str:
     first, kinds = tokens[0], [token.kind for token in tokens[1:5]]
     if first.kind in KEYWORDS:
         return first.kind
-    if first.kind != "NAME" or kinds[:1] in (["'"], ["="], ["["], ["/"]):
+    if first.kind != "NAME" or _AFTER_A_NAME.intersection(kinds[:1]):
         return ""
     word = first.text[:40].lower()
     if word == "s" and kinds[:3] == [".", "NAME", "."]:

@@ -48,7 +48,7 @@ _CLOSER_AHEAD = re.compile(_GAP + r"[])}]")
 _OPEN_BELOW = re.compile(r"\s*-\s*(?:inf|∞)\s*,")
 _PARENTHESIS_AHEAD = re.compile(r"\s*\(")
 _TARGET_AHEAD = re.compile(r"[^\S\n]*['=[]")
-_ODE_AHEAD = re.compile(r"[^\S\n]*(?:\[(?:[^][\n]|\[[^][\n]*+\])*+\][^\S\n]*)?'")
+_ODE_AHEAD = re.compile(r"[^\S\n]*(?:\[(?:[^][\n]|\[[^][\n]*+\])*+\][^\S\n]*)?'\s*[=[]")
 _NAME_USE_AHEAD = re.compile(r"[^\S\n]*['=[(]")
 
 
