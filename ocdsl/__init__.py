@@ -1,0 +1,36 @@
+"""Optimal control from one declarative file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ocdsl.bundled import examples
+    from ocdsl.model.errors import ProblemError
+    from ocdsl.problem import Problem, load, parse
+    from ocdsl.results.files import load_solution
+    from ocdsl.results.solution import Solution, SolveError
+
+__version__ = "0.1.0"
+__all__ = ["Problem", "ProblemError", "Solution", "SolveError", "examples", "load", "load_solution", "parse"]
+
+# Imported on first use, so that `ocdsl --help` does not wait for NumPy.
+_HOMES = {
+    "examples": "bundled",
+    "ProblemError": "model.errors",
+    "Problem": "problem",
+    "load": "problem",
+    "parse": "problem",
+    "load_solution": "results.files",
+    "Solution": "results.solution",
+    "SolveError": "results.solution",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ocdsl' has no attribute '{name}'")
+    return getattr(import_module(f"ocdsl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

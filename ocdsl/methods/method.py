@@ -41,3 +41,4 @@ class Method(Generic[Options]):
     fit: "Callable[[Model], object]"  # raises Unfit; it is quick, and imports no solver
     solve: "Callable[[Model, Options, Run], Solution]"  # raises SolveError
     warm_starts: bool = False  # whether it uses `Run.start`
+    random: bool = False  # whether its answer depends on the seed, so that each run should get a new one

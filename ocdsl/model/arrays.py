@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
+
 from ocdsl.model.expr import REDUCTIONS, Expr, Shape, node
 from ocdsl.model.graph import (
     ONE,
+    SMALL,
     ZERO,
     apply,
     combine,
@@ -16,6 +19,7 @@ from ocdsl.model.graph import (
     indices,
     reduce,
     stack,
+    table,
     tabulate,
     where,
 )
@@ -38,7 +42,9 @@ def broadcast(value: Expr, shape: Shape) -> Expr:
 def from_rows(rows: Sequence[Expr]) -> Expr:
     """Scalars, or arrays of one shape, along a new first axis."""
     shape = (len(rows), *rows[0].shape)
-    if all(row.op == "stack" or not row.shape for row in rows):
+    if all(row.op == "table" for row in rows):
+        return table(np.stack([row.data.values for row in rows]))
+    if len(shape) == 1 or (all(row.op == "stack" for row in rows) and rows[0].size <= SMALL):
         return stack([entry for row in rows for entry in entries(row)], shape)
     k, *rest = indices(shape)
     return tabulate([k, *rest], get(stack([get(row, *rest) for row in rows], shape[:1]), k))

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ocdsl_grammar.diagnostics import Diagnostic, Source
 
@@ -16,6 +17,15 @@ class ProblemError(Exception):
     @classmethod
     def at(cls, source: Source, *diagnostics: Diagnostic) -> "ProblemError":
         return cls("\n".join(map(source.render, diagnostics)), diagnostics)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `ocdsl check --json` prints for a file with mistakes."""
+        return {"ok": False, "message": str(self), "diagnostics": list(map(as_dict, self.diagnostics))}
+
+
+def as_dict(diagnostic: Diagnostic) -> dict[str, Any]:
+    words = {key: getattr(diagnostic, key) for key in ("severity", "message", "fix")}
+    return words | diagnostic.span._asdict()
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:

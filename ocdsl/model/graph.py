@@ -124,6 +124,8 @@ def get(array: Expr, *position: Expr | int) -> Expr:
             return substitute(element, dict(zip(array.bound, at, strict=True)))
     elif fixed and array.op == "stack":
         return array.args[int(np.ravel_multi_index([p.data - 1 for p in at], array.shape))]
+    elif array.op == "stack" and all(entry is array.args[0] for entry in array.args):
+        return array.args[0]
     elif fixed and array.op == "table":
         return const(float(array.data.values[tuple(p.data - 1 for p in at)]))
     return node("get", (array, *at))

@@ -1,12 +1,14 @@
 """Models that say the same in a simpler form."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from ocdsl.model.expr import Expr, postorder
 from ocdsl.model.graph import ZERO, const, rebuild
 from ocdsl.model.model import Model
 
 
+@lru_cache(maxsize=8)  # one model gives one result, so that analyses of it are shared too
 def minimizing(model: Model) -> Model:
     """A reward as a cost. The way back is a change of sign."""
     objective = model.objective

@@ -123,3 +123,12 @@ class SolveError(Exception):
         super().__init__(message)
         self.status = status
         self.solution = solution  # the last iterate
+        self.method = ""
+        self.seed: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `ocdsl solve --json` prints: the last iterate, or the same keys with nothing in them."""
+        nothing = Solution(
+            np.nan, np.nan, np.empty(0), {}, {}, {}, status=self.status, method=self.method, seed=self.seed
+        )
+        return (self.solution or nothing).to_dict() | {"message": str(self)}

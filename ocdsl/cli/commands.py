@@ -1,0 +1,209 @@
+"""The commands. What they need beyond Typer is imported when one runs, so that `--help` is quick."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ocdsl
+
+app = typer.Typer(
+    help="Optimal control from one declarative file.\n\n"
+    "Exit status: 0 an answer that passed its check; 1 no trustworthy answer; 2 bad input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[Path, typer.Argument(help="The problem, a .oc file.", metavar="FILE", show_default=False)]
+Params = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Give a param another value.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class Format(StrEnum):
+    text = "text"
+    latex = "latex"
+    markdown = "markdown"
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"ocdsl {ocdsl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def solve(
+    file: File,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See 'ocdsl methods'. By default, the first that fits.")
+    ] = None,
+    params: Params = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option of the method.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a sampled run exactly.")] = None,
+    start: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Start from a saved .npz solution.")
+    ] = None,
+    as_json: AsJson = False,
+    out: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv, .json or .npz.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")] = None,
+) -> None:
+    """Solve a problem, and check the answer."""
+    from ocdsl.cli.progress import progress_bar
+    from ocdsl.methods import driver
+    from ocdsl.results import files, plots, text
+
+    with _bad_input():
+        problem = _load(file, params)
+        for path in out or ():
+            files.destination(path)
+        if plot:
+            files.destination(plot, plots.SUFFIXES)
+        earlier = ocdsl.load_solution(start) if start else None
+        try:
+            with progress_bar() as progress:
+                solution = driver.solve(
+                    problem.model, method, _pairs("--option", option), seed, earlier, progress
+                )
+        except ocdsl.SolveError as error:
+            print(f"{file}: no answer from {error.method} ({error.status}): {error}", file=sys.stderr)
+            if as_json:
+                _print_json(error.to_dict())
+            raise typer.Exit(1) from None
+        if as_json:
+            _print_json(solution.to_dict())
+        else:
+            print(text.describe(solution))
+        for path in out or ():
+            solution.save(path)
+        if plot:
+            solution.plot(plot)
+
+
+@app.command()
+def derive(
+    file: File,
+    form: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="hamiltonian, pmp, hjb, bellman, linear-bellman, riccati, fokker-planck, kolmogorov or "
+            "backward-drift. By default, all that apply.",
+        ),
+    ] = None,
+    format: Format = Format.text,
+    params: Params = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the optimality conditions, in the problem's own names."""
+    with _bad_input():
+        derivation = _load(file, params).derive(form)
+        if as_json:
+            _print_json(derivation.to_dict())
+        else:
+            print(getattr(derivation, format.value)())
+
+
+@app.command()
+def check(file: File, params: Params = None, as_json: AsJson = False) -> None:
+    """Report a file's mistakes, its class, and which methods apply."""
+    with _bad_input():
+        try:
+            report = _load(file, params).check()
+        except ocdsl.ProblemError as error:
+            if as_json:
+                _print_json(error.to_dict())
+            raise
+        if as_json:
+            _print_json(report.to_dict())
+        else:
+            print(report)
+
+
+@app.command()
+def methods() -> None:
+    """List the methods and their options."""
+    from ocdsl.methods import METHODS
+    from ocdsl.methods.options import describe
+
+    print("\n\n".join(map(describe, METHODS.values())))
+
+
+@app.command()
+def examples(
+    name: Annotated[str | None, typer.Argument(help="The problem to copy.", show_default=False)] = None,
+    to: Annotated[Path, typer.Argument(help="A folder, or the copy's name.")] = Path(),
+) -> None:
+    """List the bundled problems, or copy one out."""
+    bundled = ocdsl.examples()
+    if name is None:
+        for stem, path in bundled.items():
+            print(
+                f"{stem:<{max(map(len, bundled)) + 2}}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}"
+            )
+        return
+    from ocdsl.model.errors import suggestion
+    from ocdsl.results.files import write_atomically
+
+    with _bad_input():
+        if (source := bundled.get(name.removesuffix(".oc"))) is None:
+            fix = suggestion(name, bundled, "'ocdsl examples' lists them")
+            raise ocdsl.ProblemError(f"there is no example '{name}'; {fix}")
+        target = to / source.name if to.is_dir() else to
+        if target.exists():
+            raise ocdsl.ProblemError(f"'{target}' exists already; give the copy another name")
+        write_atomically(target, lambda copy: copy.write(source.read_bytes()))
+        print(target)
+
+
+@contextmanager
+def _bad_input() -> Iterator[None]:
+    try:
+        yield
+    except ocdsl.ProblemError as error:
+        print(error if error.diagnostics else f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+    except MemoryError:
+        print("error: this problem needs more memory than there is", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def _load(file: Path, params: list[str] | None) -> "ocdsl.Problem":
+    problem = ocdsl.load(file, **_pairs("--set", params))
+    for warning in problem.warnings:
+        print(problem.model.source.render(warning), file=sys.stderr)
+    return problem
+
+
+def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:
+    pairs = [item.partition("=") for item in items or ()]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise ocdsl.ProblemError(f"{flag} takes NAME=VALUE, not '{name}'")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, allow_nan=False))

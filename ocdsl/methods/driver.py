@@ -1,0 +1,187 @@
+"""Choosing a method, running it, and putting its answer in the user's terms."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ocdsl.derive.classify import problem_class
+from ocdsl.derive.structure import Feature, Unfit, features
+from ocdsl.methods import METHODS
+from ocdsl.methods.method import Method, Progress, Run
+from ocdsl.methods.options import BadOption, read_options
+from ocdsl.model.calculus import degree
+from ocdsl.model.errors import ProblemError, suggestion
+from ocdsl.model.expr import Array
+from ocdsl.model.model import Model
+from ocdsl.model.rewrites import minimizing
+from ocdsl.results.solution import Solution, SolveError
+from ocdsl_grammar import Diagnostic, Span
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a method applies and, if not, the place in the file that prevents it."""
+
+    method: str
+    reason: str = ""
+    span: Span | None = None
+
+    @property
+    def applies(self) -> bool:
+        return self.span is None
+
+    def __str__(self) -> str:
+        return "applies" if self.span is None else f"no: {self.reason} (line {self.span.line})"
+
+
+def verdict(model: Model, method: Method[Any]) -> Verdict:
+    try:
+        method.fit(minimizing(model))
+    except Unfit as unfit:
+        return Verdict(method.name, unfit.reason, unfit.span)
+    return Verdict(method.name)
+
+
+def check_preference(model: Model) -> None:
+    """The grammar cannot know the methods, so `solve with` is checked here."""
+    if (preference := model.preference) is None:
+        return
+    if preference.method not in METHODS:
+        message = f"unknown method '{preference.method}'"
+        raise ProblemError.at(
+            model.source, Diagnostic(preference.span, message, _method_fix(preference.method))
+        )
+    try:
+        read_options(METHODS[preference.method], {k: v for k, v in preference.options.items() if k != "seed"})
+    except BadOption as bad:
+        raise ProblemError.at(
+            model.source, Diagnostic(preference.option_spans[bad.name], bad.message, bad.fix)
+        ) from None
+
+
+def solve(
+    model: Model,
+    name: str | None,
+    options: Mapping[str, Any],
+    seed: Any,
+    start: Solution | None,
+    progress: Progress | None,
+) -> Solution:
+    method, reason = _choose(model, name)
+    if model.preference and model.preference.method == method.name:
+        options = {**model.preference.options, **options}
+    seed = _seed(options.get("seed") if seed is None else seed, method)
+    try:
+        settings = read_options(method, {key: value for key, value in options.items() if key != "seed"})
+    except BadOption as bad:
+        raise ProblemError(str(bad)) from None
+    if start is not None and not method.warm_starts:
+        raise ProblemError(f"'{method.name}' cannot start from an earlier solution")
+    run = Run(seed, progress or Run().progress, start)
+    try:
+        return _finished(method.solve(minimizing(model), settings, run), model, method, reason, seed)
+    except Unfit as unfit:
+        raise _refusal(model, Verdict(method.name, unfit.reason, unfit.span)) from None
+    except SolveError as error:
+        error.method, error.seed = method.name, seed
+        if error.solution is not None:
+            error.solution = replace(
+                _finished(error.solution, model, method, reason, seed), status=error.status
+            )
+        raise
+
+
+def _choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
+    if name is not None or model.preference:
+        reason = "as asked" if name is not None else "as the file asks"
+        name = model.preference.method if name is None and model.preference else str(name)
+        if name not in METHODS:
+            raise ProblemError(f"unknown method '{name}'; {_method_fix(name)}")
+        if not (found := verdict(model, METHODS[name])).applies:
+            raise _refusal(model, found)
+        return METHODS[name], reason
+    refused = []
+    for method in METHODS.values():
+        if (found := verdict(model, method)).applies:
+            passed_over = "".join(f"; {v.method}: {str(v).removeprefix('no: ')}" for v in refused)
+            return method, f"the first that fits, for {method.summary}{passed_over}"
+        refused.append(found)
+    lines = "".join(f"\n  {v.method}: {str(v).removeprefix('no: ')}" for v in refused)
+    raise ProblemError(f"no method applies to {model.source.name} ({problem_class(model)}):{lines}")
+
+
+def _refusal(model: Model, found: Verdict) -> ProblemError:
+    others = [
+        name for name, method in METHODS.items() if name != found.method and verdict(model, method).applies
+    ]
+    fix = f"use {' or '.join(others)}" if others else "no other method applies either"
+    assert found.span is not None
+    return ProblemError.at(
+        model.source, Diagnostic(found.span, f"'{found.method}' does not apply: {found.reason}", fix)
+    )
+
+
+def _method_fix(name: str) -> str:
+    return suggestion(name, METHODS, f"the methods are {', '.join(METHODS)}")
+
+
+def _seed(given: Any, method: Method[Any]) -> int:
+    if given is None:
+        return secrets.randbits(32) if method.random else 0
+    if not isinstance(given, int | float | np.integer) or not 0 <= given < 2**64 or given != int(given):
+        raise ProblemError(f"the seed must be a whole number from 0 to 2^64 - 1, not {given!r}")
+    return int(given)
+
+
+def _finished(solution: Solution, model: Model, method: Method[Any], reason: str, seed: int) -> Solution:
+    maximize = model.objective is not None and model.objective.maximize
+    sign = -1 if maximize else 1
+    return replace(
+        solution,
+        objective=float(sign * solution.objective) + 0.0,
+        error=float(solution.error),
+        terms={label: float(sign * value) + 0.0 for label, value in solution.terms.items()},
+        method=method.name,
+        reason=reason,
+        problem_class=problem_class(model),
+        maximize=maximize,
+        discrete=model.time.discrete,
+        seed=seed,
+        states=tuple(state.name for state in model.states),
+        lets=_Lets(model, solution),
+    )
+
+
+class _Lets(Mapping[str, Array]):
+    """The `let`s along the path, computed when asked for. Under noise only a linear one has a known mean."""
+
+    def __init__(self, model: Model, solution: Solution) -> None:
+        self._model, self._solution = model, solution
+        named = {**solution.trajectory, **solution.variables}
+        quantities = (*model.states, *model.controls, *model.variables)
+        self._point = {q.symbol: named[q.name] for q in quantities if q.name in named}
+        self._point[model.time.symbol] = solution.t
+        noisy = not features(model).keys().isdisjoint((Feature.NOISE, Feature.RANDOM_START, Feature.UNKNOWN))
+        self._names = [
+            name
+            for name, expr in model.lets.items()
+            if not expr.whole
+            and all(s.constant or s in self._point for s in expr.symbols)
+            and (not noisy or degree(expr, [*model.x, *model.u]) <= 1)
+        ]
+
+    def __getitem__(self, name: str) -> Array:
+        if name in self._solution.lets:
+            return self._solution.lets[name]
+        if name not in self._names:
+            raise KeyError(name)
+        return np.array(self._model.at(self._point)(self._model.lets[name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._solution.lets, *self._names]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

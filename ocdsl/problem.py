@@ -1,0 +1,137 @@
+"""The public Problem: a thin front on a Model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ocdsl.derive.classify import problem_class
+from ocdsl.derive.structure import Unfit
+from ocdsl.derive.warnings import warnings
+from ocdsl.methods import METHODS, driver
+from ocdsl.methods.method import Progress
+from ocdsl.model.errors import ProblemError, as_dict
+from ocdsl.model.expr import Array
+from ocdsl.model.model import Model
+from ocdsl.model.recipe import Recipe
+from ocdsl.results.files import load_solution
+from ocdsl.results.solution import Solution
+from ocdsl_grammar import Diagnostic
+
+if TYPE_CHECKING:
+    from ocdsl.derive.symbolic import Derivation
+
+
+def load(path: str | PathLike[str], /, **params: Any) -> Problem:
+    """Read a `.oc` file. Raises ProblemError with all of its mistakes."""
+    return Problem(Recipe.from_file(Path(path)).with_params(params))
+
+
+def parse(text: str, /, **params: Any) -> Problem:
+    """Read a problem from text. Its `load(…)` looks in the current folder."""
+    return Problem(Recipe.from_text(text, "<problem>", Path()).with_params(params))
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `ocdsl check` says of a file that has no mistakes."""
+
+    problem_class: str
+    methods: Mapping[str, driver.Verdict]
+    warnings: tuple[Diagnostic, ...]
+
+    def __str__(self) -> str:
+        rows = {"class": self.problem_class, **self.methods}
+        return "\n".join(f"{name:<{max(map(len, rows)) + 2}}{text}" for name, text in rows.items())
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `ocdsl check --json` prints."""
+        methods = {
+            name: {
+                "applies": verdict.applies,
+                "reason": verdict.reason,
+                "line": verdict.span and verdict.span.line,
+            }
+            for name, verdict in self.methods.items()
+        }
+        diagnostics = list(map(as_dict, self.warnings))
+        return {
+            "ok": True,
+            "problem_class": self.problem_class,
+            "methods": methods,
+            "diagnostics": diagnostics,
+        }
+
+
+class Problem:
+    """An immutable optimal-control problem, from `load` or `parse`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._model = recipe, recipe.model()
+        driver.check_preference(self._model)
+
+    def __repr__(self) -> str:
+        return f"<Problem {self.model.source.name}: {problem_class(self.model)}>"
+
+    @property
+    def model(self) -> Model:
+        """The internal form, which may change between releases."""
+        return self._model
+
+    @property
+    def params(self) -> dict[str, Array]:
+        return {param.symbol.name: param.value[()] for param in self.model.params}
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        """The names, in the order in which a flat state vector joins them."""
+        return tuple(state.name for state in self.model.states)
+
+    @property
+    def controls(self) -> tuple[str, ...]:
+        return tuple(control.name for control in self.model.controls)
+
+    @property
+    def warnings(self) -> tuple[Diagnostic, ...]:
+        """What is legal but seldom meant."""
+        return tuple(warnings(self.model))
+
+    def with_params(self, /, **params: Any) -> Problem:
+        """A copy with other values: numbers, arrays, or expressions as text. Params that use them follow."""
+        return Problem(self._recipe.with_params(params))
+
+    def check(self) -> Check:
+        """The problem's class, and whether each method applies."""
+        verdicts = {name: driver.verdict(self.model, method) for name, method in METHODS.items()}
+        return Check(problem_class(self.model), verdicts, self.warnings)
+
+    def derive(self, form: str | None = None) -> Derivation:
+        """The optimality conditions: one form, such as "pmp" or "hjb", or all that apply."""
+        from ocdsl.derive.symbolic import derive
+
+        try:
+            return derive(self.model, form)
+        except Unfit as unfit:
+            message = f"there is no {form} form: {unfit.reason}" if form else unfit.reason
+            fix = "leave out the form to see those that apply"
+            raise ProblemError.at(self.model.source, Diagnostic(unfit.span, message, fix)) from None
+
+    def solve(
+        self,
+        method: str | None = None,
+        *,
+        seed: int | None = None,
+        start: Solution | str | PathLike[str] | None = None,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Solution:
+        """Solve by this method, or by the file's, or by the first that fits.
+
+        `progress(label, done, total)` is called during long work. Raises SolveError if there is no
+        trustworthy answer.
+        """
+        earlier = start if start is None or isinstance(start, Solution) else load_solution(start)
+        return driver.solve(self.model, method, options, seed, earlier, progress)

@@ -1,0 +1,112 @@
+"""A solution as a few lines for the terminal."""
+
+import itertools
+import math
+import numbers
+import textwrap
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ocdsl.results.files import elements
+from ocdsl.results.solution import Solution
+
+_ROWS, _COLUMNS, _ENTRIES, _WIDTH = 9, 7, 6, 100
+
+
+def describe(solution: Solution) -> str:
+    rows = [
+        ("class", solution.problem_class),
+        ("method", f"{solution.method}: {solution.reason}"),
+        (
+            "objective",
+            f"{measured(solution.objective, solution.error)} ({'maximum' if solution.maximize else 'minimum'})",
+        ),
+    ]
+    if len(solution.terms) > 1:
+        terms = [
+            f"{label} = {measured(value, solution.error, False)}" for label, value in solution.terms.items()
+        ]
+        rows += zip(itertools.chain(["terms"], itertools.repeat("")), terms[:_ROWS], strict=False)
+    starts = [
+        f"{name} = {measured(value, solution.control_error.get(name, 0))}"
+        for name, value in solution.control.items()
+    ]
+    rows.append(("control", ", ".join(starts[:_ENTRIES]) + (" at the start" if starts else "")))
+    rows.append(
+        ("variables", ", ".join(f"{name} = {_listed(value)}" for name, value in solution.variables.items()))
+    )
+    figures = {name: value for name, value in solution.diagnostics.items() if _is_brief(value)}
+    rows.append(
+        (
+            "checks",
+            ", ".join(
+                f"{name}={_listed(value, 3 if np.ndim(value) == 0 else 7)}" for name, value in figures.items()
+            ),
+        )
+    )
+    rows.append(("seed", str(solution.seed) if solution.seed else ""))
+    rows += [("note", note) for note in solution.notes]
+    lines = [
+        textwrap.fill(
+            text, _WIDTH, initial_indent=f"{label:<11}", subsequent_indent=" " * 11, break_on_hyphens=False
+        )
+        for label, text in rows
+        if text
+    ]
+    return "\n".join([*lines, "", _table(solution)]).rstrip()
+
+
+def measured(value: ArrayLike, error: ArrayLike, with_error: bool = True) -> str:
+    """A figure with the digits that its error supports."""
+    worst, largest = (float(np.max(np.abs(x), initial=0)) for x in (error, value))
+    if not (0 < worst < math.inf and largest < math.inf):
+        return _listed(value, 10)
+    place = max(math.floor(math.log10(worst)) - 1, math.floor(math.log10(largest or worst)) - 11)
+    rounded = np.vectorize(lambda x: round(float(x), -place) + 0.0)(value)
+    return _listed(rounded, 12) + (f" ± {worst:.2g}" if with_error else "")
+
+
+def _listed(value: ArrayLike, digits: int = 8) -> str:
+    if isinstance(value, str | numbers.Integral):
+        return str(value)
+    flat = np.ravel(value)
+    shown = ", ".join([f"{x:.{digits}g}" for x in flat[:_ENTRIES]] + ["…"] * (flat.size > _ENTRIES))
+    return f"[{shown}]" if np.ndim(value) else shown
+
+
+def _is_brief(value: object) -> bool:
+    if isinstance(value, list | tuple | np.ndarray) and np.ndim(value) == 1:
+        return 0 < len(value) <= 2 * _ENTRIES and isinstance(value[0], numbers.Real)
+    return isinstance(value, str | numbers.Real)
+
+
+def _table(solution: Solution) -> str:
+    """The path at a few evenly spaced times, with the controls kept in view."""
+    t = solution.t
+    if not len(t) or not solution.trajectory:
+        return ""
+    groups = [
+        [n for n in solution.trajectory if (n in solution.states) == wanted] for wanted in (True, False)
+    ]
+    states, controls = (
+        list(itertools.islice((e for n in names for e in elements(n, solution.trajectory[n])), _COLUMNS))
+        for names in groups
+    )
+    shown = states[: _COLUMNS - min(len(controls), 2)]
+    shown += controls[: _COLUMNS - len(shown)]
+    times = np.linspace(t[0], t[-1], _ROWS)
+    times = np.unique(np.round(times)) if solution.discrete else times
+    columns = [("t", times)] + [(name, np.interp(times, t, values)) for name, values in shown]
+    cells = [[name, *_column(values)] for name, values in columns]
+    widths = [max(9, *map(len, column)) + 2 for column in cells]
+    lines = ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)]
+    hidden = sum(values[0].size for values in solution.trajectory.values()) - len(shown)
+    return "\n".join(lines) + (f"\n  and {hidden} more; --out writes them all" if hidden else "")
+
+
+def _column(values: ArrayLike) -> list[str]:
+    """Four digits of the largest entry: the table is a sketch, interpolated between the points of the path."""
+    largest = np.max(np.abs(np.nan_to_num(values, posinf=0, neginf=0)))
+    place = 3 - math.floor(math.log10(largest or 1))
+    return ["" if math.isnan(x) else f"{round(x, place) + 0.0:.6g}" for x in np.ravel(values).tolist()]
