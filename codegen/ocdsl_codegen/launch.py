@@ -1,0 +1,83 @@
+"""Runs a compiled kernel's tasks on threads. A task writes only its own results, so their order is free."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocdsl_codegen.kernel import Argument
+
+# In operations on one lane. Below the first, waking a thread costs more than it saves; the second takes
+# some milliseconds, which is how long Ctrl-C may wait.
+_LEAST_TASK, _GREATEST_TASK = 2e6, 4e8
+_TASKS_WANTED = 128
+_MOST_THREADS = 256
+_ALIGNMENT = 64
+
+
+def share(blocks: int, work: float) -> tuple[int, int]:
+    """Splits blocks of about `work` operations each into (tasks, blocks a task), whatever the threads."""
+    wanted = min(max(blocks / _TASKS_WANTED, _LEAST_TASK / work), _GREATEST_TASK / work)
+    tasks = math.ceil(blocks / math.ceil(wanted))
+    return tasks, math.ceil(blocks / tasks)
+
+
+def available_threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_THREADS, "ocdsl")
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child has the pool but none of its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class Compiled:
+    """A kernel's machine code. Several threads may launch it at once."""
+
+    def __init__(self, arguments: Sequence[Argument], lanes: int, entry: Callable[..., bool]) -> None:
+        self._arguments, self._lanes, self._entry = arguments, lanes, entry
+        self._scratch = [place for place, argument in enumerate(arguments) if argument.kind == "scratch"]
+        self._workspace = threading.local()
+
+    def __call__(self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None) -> None:
+        """Runs tasks 0 to `tasks` - 1, which fill the outputs among `arguments`."""
+        bound = [argument.bind(arguments) for argument in self._arguments]
+        queue = np.zeros(1, np.int64)
+        count = min(tasks, threads or available_threads(), _MOST_THREADS) - 1
+        helpers: list[Future[None]] = []
+        try:
+            helpers += (_pool().submit(self._work, queue, tasks, False, bound) for _ in range(count))
+            # This thread comes back to Python after each task, and so hears Ctrl-C.
+            self._work(queue, tasks, True, bound)
+        finally:
+            queue[0] = tasks
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+
+    def _work(self, queue: NDArray[np.int64], tasks: int, once: bool, bound: list[Any]) -> None:
+        arguments = bound.copy()
+        for place in self._scratch:
+            arguments[place] = self._memory(place, bound[place] * self._lanes)
+        while self._entry(queue, tasks, once, *arguments):
+            pass
+
+    def _memory(self, place: int, size: int) -> NDArray[Any]:
+        """This thread's scratch, kept from one launch to the next."""
+        kept: dict[Any, NDArray[Any]] = self._workspace.__dict__
+        if place not in kept or len(kept[place]) != size:
+            type = self._arguments[place].type
+            raw = np.empty(size * type.itemsize + _ALIGNMENT, np.uint8)
+            kept[place] = raw[-raw.ctypes.data % _ALIGNMENT :][: size * type.itemsize].view(type)
+        return kept[place]

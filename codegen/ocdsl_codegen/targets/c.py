@@ -1,0 +1,195 @@
+"""A kernel as C99 that needs only libm. Each run of varying operations becomes one loop over the lanes."""
+
+import math
+
+from ocdsl_codegen.kernel import Argument, Kernel, Variable
+from ocdsl_codegen.values import BOOL, F32, F64, Region, Type, Value
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "fma": "fma"}
+_EACH_LANE = "for (int lane = 0; lane < {}; ++lane)"
+
+
+def print_c(kernel: Kernel) -> str:
+    """A file that defines `void NAME(int32_t task, ...)`. An array is a pointer and an `int32_t` size.
+
+    The caller supplies scratch, with `size` entries for each lane.
+    """
+    return _Printer(kernel).file()
+
+
+def _type(type: Type) -> str:
+    return {BOOL: "int32_t", F32: "float", F64: "double"}.get(type, f"{type}_t")
+
+
+def _function(name: str, type: Type, args: list[str]) -> str:
+    return f"{name}{'f' if type == F32 else ''}({', '.join(args)})"
+
+
+def _literal(value: Value) -> str:
+    number = value.detail.item()
+    if value.type.kind != "f":
+        text = f"{number + 1}LL - 1" if number < 0 else f"{int(number)}ULL"
+    elif math.isfinite(number):
+        text = number.hex()
+    else:
+        text = "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    return f"({_type(value.type)})({text})"
+
+
+def _parameter(argument: Argument) -> str:
+    type, name = _type(argument.type), argument.symbol
+    if argument.kind == "scalar":
+        return f"{type} {name}"
+    return f"{'const ' if argument.kind == 'input' else ''}{type} *restrict {name}, int32_t n{name}"
+
+
+def _in_lane_loop(o: Value) -> bool:
+    return o.varying and o.op != "redo"
+
+
+def _ends_lane_loop(o: Value) -> bool:
+    """Whether an operation that is not in the lane loop must wait for it."""
+    return o.op in ("reduce", "redo", "loop", "when", "exit", "store") or (
+        o.op == "load" and o.detail.kind == "output"
+    )
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.live = kernel, kernel.live()
+        self.each_lane = _EACH_LANE.format(kernel.lanes)
+        self.variables: dict[Variable, str] = {}
+        self.users: dict[Value, set[Value]] = {o: set() for o in self.live}
+        for operation in self.live:
+            for arg in operation.args:
+                self.users.get(arg, set()).add(operation)
+            if operation.op == "set":
+                self.variables.setdefault(operation.detail, f"w{len(self.variables)}")
+        # The varying values that outlive their lane loop, and so are arrays.
+        self.arrays: set[Value] = set()
+
+    def file(self) -> str:
+        arguments = self.kernel.arguments
+        unused = ["task", *(a.symbol for a in arguments)]
+        unused += ["n" + a.symbol for a in arguments if a.kind != "scalar"]
+        body = [" ".join(f"(void){name};" for name in unused)]
+        body += [self.declaration(v.type, name, v.varying) for v, name in self.variables.items()]
+        head = f"void {self.kernel.name}({', '.join(['int32_t task', *map(_parameter, arguments)])})"
+        lines = _braced(head, body + self.region(self.kernel.body))
+        return "\n".join(["#include <math.h>", "#include <stdint.h>", "", *lines, ""])
+
+    def declaration(self, type: Type, name: str, varying: bool) -> str:
+        return f"{_type(type)} {name}{f'[{self.kernel.lanes}]' if varying else ''};"
+
+    def name(self, value: Value) -> str:
+        if value.op == "constant":
+            return _literal(value)
+        return f"v{self.live[value]}{'[lane]' if value in self.arrays else ''}"
+
+    def array(self, value: Value) -> str:
+        self.arrays.add(value)
+        return self.declaration(value.type, f"v{self.live[value]}", True)
+
+    def region(self, region: Region) -> list[str]:
+        lines: list[str] = []
+        waiting: list[Value] = []
+        for operation in region.operations:
+            if operation not in self.live or operation.op == "index":
+                continue
+            if _in_lane_loop(operation):
+                waiting.append(operation)
+                continue
+            if _ends_lane_loop(operation):
+                lines += self.lane_loop(waiting)
+                waiting = []
+            lines += self.statement(operation)
+        return lines + self.lane_loop(waiting)
+
+    def lane_loop(self, operations: list[Value]) -> list[str]:
+        inside = set(operations)
+        lines = [self.array(o) for o in operations if not self.users[o] <= inside]
+        body = [line for operation in operations for line in self.statement(operation)]
+        return lines + _braced(self.each_lane, body) if body else []
+
+    def statement(self, o: Value) -> list[str]:
+        args = [self.name(arg) for arg in o.args]
+        match o.op:
+            case "loop":
+                index = self.name(o.detail.operations[0])
+                return _braced(
+                    f"for (int32_t {index} = 0; {index} < {args[0]}; ++{index})", self.region(o.detail)
+                )
+            case "when":
+                return _braced(f"if ({args[0]})", self.region(o.detail))
+            case "exit":
+                return [f"if ({args[0]}) break;"]
+            case "set":
+                return [f"{self.place(o, args)} = {args[0]};"]
+            case "keep":
+                return [f"{self.place(o, args)} = {args[1]};"]
+            case "store":
+                return [f"if ({args[2]}) {self.place(o, args)} = {args[1]};"]
+            case "reduce":
+                return self.reduction(o)
+            case "redo" if o.varying:
+                declaration, name = self.array(o), self.name(o)
+                redone = f"if ({args[0]}) {self.each_lane} {name} = {self.expression(o, args)};"
+                return [declaration, f"{self.each_lane} {name} = {args[2]};", redone]
+        declared = "" if o in self.arrays else f"const {_type(o.type)} "
+        return [f"{declared}{self.name(o)} = {self.expression(o, args)};"]
+
+    def place(self, o: Value, args: list[str]) -> str:
+        if isinstance(o.detail, Variable):
+            return self.variables[o.detail] + ("[lane]" if o.varying else "")
+        index = f"(int64_t){args[0]} * {self.kernel.lanes} + lane" if o.detail.kind == "scratch" else args[0]
+        return f"{o.detail.symbol}[{index}]"
+
+    def expression(self, o: Value, args: list[str]) -> str:
+        type = _type(o.type)
+        match o.op:
+            case "task" | "lane":
+                return o.op
+            case "argument" | "size":
+                return f"{'n' if o.op == 'size' else ''}{o.detail.symbol}"
+            case "get" | "load":
+                return self.place(o, args)
+            case "select":
+                return "{} ? {} : {}".format(*args)
+            case "cast":
+                return f"({type}){args[0]}"
+            case "view":
+                return f"((union {{ {_type(o.args[0].type)} from; {type} to; }}){{{args[0]}}}).to"
+            case "redo":
+                return f"{args[1]} ? {_function(o.detail, o.type, args[3:])} : {args[2]}"
+            case "neg":
+                return f"-{args[0]}"
+            case "add" | "sub" | "mul" | "shl" if o.type.kind == "i":
+                # Integers wrap, which C defines only for unsigned ones.
+                return f"({type})((u{type}){args[0]} {_OPERATORS[o.op]} (u{type}){args[1]})"
+            case "lt" | "le" | "eq" | "ne" if o.args[0] is o.args[1] and o.args[0].type.kind != "f":
+                return str(int(o.op in ("le", "eq")))  # compilers warn of comparing an integer with itself
+        if o.op in _FUNCTIONS:
+            return _function(_FUNCTIONS[o.op], o.type, args)
+        return f"{args[0]} {_OPERATORS[o.op]} {args[1]}"
+
+    def reduction(self, o: Value) -> list[str]:
+        low, high = "rest[lane]", "rest[lane + half]"
+        both = (
+            f"{low} < {high} ? {low} : {high}"
+            if o.detail == "min"
+            else f"{low} {_OPERATORS[o.detail]} {high}"
+        )
+        body = [
+            self.declaration(o.type, "rest", True),
+            f"{self.each_lane} {low} = {self.name(o.args[0])};",
+            f"for (int half = {self.kernel.lanes // 2}; half > 0; half /= 2)",
+            f"    {_EACH_LANE.format('half')} {low} = {both};",
+            f"{self.name(o)} = rest[0];",
+        ]
+        return [self.declaration(o.type, self.name(o), False), *_braced("", body)]
+
+
+def _braced(head: str, body: list[str]) -> list[str]:
+    return [f"{head} {{".strip(), *("    " + line for line in body), "}"]
