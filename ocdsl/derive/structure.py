@@ -78,14 +78,8 @@ def cost(model: Model) -> Cost:
 
 def active_noises(model: Model) -> list[Random]:
     """Those that have an effect: a variance or a gain of zero makes a problem deterministic."""
-    if not model.noises:
-        return []
-    uses: list[Expr] = [e for s in model.states for d in s.dynamics for e in (d.rate, d.diffusion)]
-    uses += [constraint.condition for constraint in model.constraints]
-    uses += [model.objective.value] if model.objective else []
-    uses += [model.stop.condition] if model.stop else []
-    uses += [argument for noise in model.noises for argument in noise.law.arguments]
-    used = {s for e in uses if e.mentions("increment", "noise") for s in settled(model, e).symbols}
+    noisy = [e for e in model.expressions if e.mentions("increment", "noise")]
+    used = {symbol for e in noisy for symbol in settled(model, e).symbols}
 
     def silent(law: Distribution) -> bool:
         variances = settled(model, law.arguments[0])

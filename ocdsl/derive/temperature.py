@@ -166,8 +166,8 @@ class _Test:
             ratio = noise / control
         if not defined.any():
             raise Unfit(self.where, "the gains or the control cost are undefined wherever they were tried")
-        noisy, steered = noise.any(axis=0), control.any(axis=0)
-        for k in np.flatnonzero(noisy != steered):
+        noisy, steered = np.count_nonzero(noise, axis=0) > 0, np.count_nonzero(control, axis=0) > 0
+        for k in np.flatnonzero(noisy != steered).tolist():
             state, name = self._state(k)
             movers = ", ".join(f"'{u.name}'" for u in model.u if u in state.dynamics[0].rate.symbols)
             reason = f"noise drives '{name}' but no control does"
@@ -216,7 +216,8 @@ class _Test:
     def _values(
         self, exprs: Sequence[Expr], symbols: Sequence[Expr] = (), flat: Array | None = None
     ) -> Array:
-        return flatten(self.model.at(self.point | ({} if flat is None else unflatten(symbols, flat))), exprs)
+        given = {} if flat is None else unflatten(symbols, flat)
+        return flatten(self.model.at(self.point | given), exprs)
 
     def _transposed(self, exprs: Sequence[Expr], symbols: Sequence[Expr]) -> list[Expr]:
         """The Jacobian's transpose times p."""

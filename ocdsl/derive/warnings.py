@@ -70,13 +70,7 @@ def _cost_jumps(model: Model, state: State) -> bool:
 
 
 def _idle_choices(model: Model) -> Iterator[Diagnostic]:
-    uses = [e for state in model.states for d in state.dynamics for e in (d.rate, d.diffusion)]
-    uses += [part.condition for part in (*model.constraints, model.stop) if part]
-    uses += [model.objective.value] if model.objective else []
-    uses += [argument for part in (*model.noises, *model.observations) for argument in part.law.arguments]
-    used = {symbol for e in uses for symbol in e.symbols}
-    for part in (*model.controls, *model.noises):
-        if part.symbol not in used:
-            yield Diagnostic(
-                part.span, f"'{part.symbol.name}' has no effect", "use it, or remove it", "warning"
-            )
+    used = {symbol for expr in model.expressions for symbol in expr.symbols}
+    spans = {c.symbol: c.span for c in model.controls} | {n.symbol: n.span for n in model.noises}
+    for symbol in spans.keys() - used:
+        yield Diagnostic(spans[symbol], f"'{symbol.name}' has no effect", "use it, or remove it", "warning")

@@ -103,7 +103,7 @@ def _choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
         if not (found := verdict(model, METHODS[name])).applies:
             raise _refusal(model, found)
         return METHODS[name], reason
-    refused = []
+    refused: list[Verdict] = []
     for method in METHODS.values():
         if (found := verdict(model, method)).applies:
             passed_over = "".join(f"; {v.method}: {str(v).removeprefix('no: ')}" for v in refused)

@@ -112,7 +112,8 @@ class Evaluator:
             np.fmin(np.fmax(self._along(p, e.free), 1), length).astype(np.intp) - 1
             for p, length in zip(position, array.shape, strict=True)
         ]
-        return source[(batch, *outer, *inner)]
+        chosen: Array = source[(batch, *outer, *inner)]
+        return chosen
 
     def _tabulate(self, e: Expr) -> Array:
         axes = sorted((*e.free, *e.bound), key=lambda i: i.data.serial)

@@ -1,7 +1,9 @@
 """Several quantities as one flat vector: in their order, each row by row."""
 
 import itertools
+import operator
 from collections.abc import Sequence
+from typing import SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,13 +33,14 @@ def unflatten(symbols: Sequence[Expr], flat: ArrayLike) -> dict[Expr, Array]:
     }
 
 
-def element_name(symbols: Sequence[Expr], position: int) -> str:
+def element_name(symbols: Sequence[Expr], position: SupportsIndex) -> str:
     """Such as `x[2, 1]`, for a position from 0 in the flat vector."""
+    rest = operator.index(position)
     for symbol in symbols:
-        if position < symbol.size:
-            at = ", ".join(str(i + 1) for i in np.unravel_index(position, symbol.shape))
+        if rest < symbol.size:
+            at = ", ".join(str(i + 1) for i in np.unravel_index(rest, symbol.shape))
             return f"{symbol.name}[{at}]" if at else symbol.name
-        position -= symbol.size
+        rest -= symbol.size
     raise IndexError(position)
 
 

@@ -212,6 +212,16 @@ class Model:
         return [noise.symbol for noise in self.noises]
 
     @property
+    def expressions(self) -> list[Expr]:
+        """All that is computed along a path: dynamics, laws, conditions and the objective."""
+        found = [e for state in self.states for d in state.dynamics for e in (d.rate, d.diffusion)]
+        found += [value for phase in self.phases for value in phase.jumps.values()]
+        laws = [noise.law for noise in self.noises] + [observed.law for observed in self.observations]
+        found += [argument for law in laws for argument in law.arguments]
+        found += [part.condition for part in (*self.constraints, self.stop) if part]
+        return found + ([self.objective.value] if self.objective else [])
+
+    @property
     def endless(self) -> bool:
         return self.time.end.constant and bool(np.isinf(self.value(self.time.end)))
 

@@ -75,5 +75,6 @@ def _rewritten(parsed: Parsed, param: tree.Param, text: str) -> Parsed:
     lines, span = parsed.source.lines, param.span
     extra = "\n" * (span.end_line - span.line)
     written = f"({unparse(value)}{extra})" if extra else unparse(value)
-    changed = f"{lines[span.line - 1][: span.column - 1]}{param.name.id} = {written}{lines[span.end_line - 1][span.end_column - 1 :]}"
+    before, after = lines[span.line - 1][: span.column - 1], lines[span.end_line - 1][span.end_column - 1 :]
+    changed = f"{before}{param.name.id} = {written}{after}"
     return parse("\n".join([*lines[: span.line - 1], changed, *lines[span.end_line :]]), parsed.source.name)

@@ -144,7 +144,8 @@ def load_solution(path: str | PathLike[str]) -> Solution:
             fields = {
                 name: _restored(item, arrays) for name, item in json.loads(str(arrays["solution"])).items()
             }
-        return Solution(**fields | {name: tuple(fields[name]) for name in ("notes", "states")})
+        fields.update(notes=tuple(fields["notes"]), states=tuple(fields["states"]))
+        return Solution(**fields)
     except OSError as error:
         raise ProblemError(f"cannot read '{path}': {error.strerror or error}") from None
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class StateFunction(ABC):
-    """A policy or a cost-to-go. A subclass is a dataclass of arrays, and is saved as them under its `kind`."""
+    """A policy or a cost-to-go. A subclass is a dataclass of arrays, saved under its `kind`."""
 
     kind: ClassVar[str]
 

@@ -20,7 +20,7 @@ def describe(solution: Solution) -> str:
         ("method", f"{solution.method}: {solution.reason}"),
         (
             "objective",
-            f"{measured(solution.objective, solution.error)} ({'maximum' if solution.maximize else 'minimum'})",
+            measured(solution.objective, solution.error),
         ),
     ]
     if len(solution.terms) > 1:
@@ -106,7 +106,7 @@ def _table(solution: Solution) -> str:
 
 
 def _column(values: ArrayLike) -> list[str]:
-    """Four digits of the largest entry: the table is a sketch, interpolated between the points of the path."""
+    """Four digits of the largest entry: the table is a sketch, interpolated along the path."""
     largest = np.max(np.abs(np.nan_to_num(values, posinf=0, neginf=0)))
     place = 3 - math.floor(math.log10(largest or 1))
     return ["" if math.isnan(x) else f"{round(x, place) + 0.0:.6g}" for x in np.ravel(values).tolist()]

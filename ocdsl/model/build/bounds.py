@@ -1,13 +1,13 @@
-"""Moving plain bounds and starts out of the constraints, so that methods see one form however it was written."""
+"""Moving plain bounds and starts out of the constraints, so that methods see one form of them."""
 
 from dataclasses import replace
 from typing import TypeVar, cast
 
+from ocdsl.model.arrays import broadcast
 from ocdsl.model.build.pieces import inverted
 from ocdsl.model.conditions import Relation, relations
 from ocdsl.model.expr import Expr
-from ocdsl.model.graph import INF, NAN, ONE, apply, between, indices, substitute, tabulate, where
-from ocdsl.model.arrays import broadcast
+from ocdsl.model.graph import INF, NAN, apply, between, indices, substitute, tabulate, where
 from ocdsl.model.model import Constraint, Model, Quantity, State
 
 _Q = TypeVar("_Q", bound=Quantity)
@@ -81,7 +81,7 @@ def _as_start(model: Model, constraint: Constraint, quantities: dict[Expr, Quant
 
 
 def _spread(relation: Relation, element: Expr, value: Expr, elsewhere: Expr) -> tuple[Expr, Expr] | None:
-    """If `element` is simply of a symbol: that, and an array of its shape with `value` where the relation binds."""
+    """If `element` is simply of a symbol: that, and an array with `value` where the relation binds it."""
     symbol, *position = element.args if element.op == "get" else (element,)
     if symbol.op != "symbol" or not all(e.constant for e in (value, relation.guard, *position)):
         return None

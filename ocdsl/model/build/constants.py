@@ -21,9 +21,8 @@ def happens(context: Context, scope: Scope, fault: Expr) -> bool:
 
 def checked(context: Context, scope: Scope, at: tree.Node, op: str, result: Expr, *args: Expr) -> Expr:
     """The result of an operation, unless it divides by zero, overflows or is undefined."""
-    if op == "div" and args[1].constant and not context.value(args[1]).all():
-        if happens(context, scope, apply("eq", args[1], 0)):
-            raise Mistake(at, "division by zero", "the divisor is 0 with these params")
+    if op == "div" and args[1].constant and happens(context, scope, apply("eq", args[1], 0)):
+        raise Mistake(at, "division by zero", "the divisor is 0 with these params")
     if not result.constant or (result.op == "const" and result.data == result.data):
         return result
     if np.isfinite(context.value(result)).all():
@@ -133,7 +132,7 @@ def _combined(op: str, args: Sequence[Extent | None]) -> Extent | None:
     if op in ("where", "stack", "tabulate", "least", "greatest"):
         return Extent(min(least), max(greatest))
     if op in ("add", "min", "max"):
-        fold = {"add": sum, "min": min, "max": max}[op]
+        fold = math.fsum if op == "add" else min if op == "min" else max
         return Extent(fold(least), fold(greatest))
     if op == "neg":
         return Extent(-greatest[0], -least[0])

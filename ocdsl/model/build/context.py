@@ -104,6 +104,10 @@ class Context:
         return self.horizon
 
     @property
+    def time_kind(self) -> str:
+        return "discrete" if self.discrete else "continuous"
+
+    @property
     def endless(self) -> bool:
         return self.time.end.constant and bool(np.isinf(self.value(self.time.end)))
 

@@ -108,7 +108,7 @@ class Equations:
                 value = self.read(equation.value, scope)
                 if equation.kind == "sde":
                     kinds = (*context.along_path, "increment", "dt", "auxiliary")
-                    return [context.restrict(value, equation.value, "an SDE", *kinds)]  # type: ignore[arg-type]
+                    return [context.restrict(value, equation.value, "an SDE", *kinds)]
                 fix = f"write an SDE: d{state.name} = …*dt + …*dW"
                 context.restrict(
                     value,
@@ -121,7 +121,7 @@ class Equations:
 
             with context.reporting():
                 if (equation.kind == "step") != context.discrete:
-                    message = f"time is {'discrete' if context.discrete else 'continuous'}, and this equation is not"
+                    message = f"time is {context.time_kind}, and this equation is not"
                     other = "time t in [0, T]" if context.discrete else "time t in 0..T"
                     raise Mistake(equation, message, f"write {self._form(state.name)}, or {other}")
                 if equation.kind == "sde":
@@ -215,7 +215,7 @@ def named(context: Context, name: tree.Name, statement: str, *keywords: str) -> 
     """The symbol on the left of a statement, which must be declared by one of these keywords."""
     if context.keyword(name.id) in keywords:
         return context.lookup(name.id)
-    wanted = " or ".join(f"a {keyword}" for keyword in keywords)
+    wanted = "a " + " or ".join(filter(None, [", ".join(keywords[:-1]), keywords[-1]]))
     known = [word for word in context.declared if context.keyword(word) in keywords]
     raise Mistake(
         name,
@@ -227,5 +227,6 @@ def named(context: Context, name: tree.Name, statement: str, *keywords: str) -> 
 def _refuse_hidden_differentials(context: Context, equation: tree.Assignment) -> None:
     for name in ("dt", *(f"d{word}" for word in context.declared if context.keyword(word) == "noise")):
         if name in context.declared:
-            message = f"in an SDE, '{name}' is a differential, but line {context.declared[name][0].span.line} defines it"
+            line = context.declared[name][0].span.line
+            message = f"in an SDE, '{name}' is a differential, but line {line} defines it"
             raise Mistake(equation, message, "rename or remove that; the methods choose their own steps")

@@ -48,7 +48,7 @@ from ocdsl.model.graph import (
 from ocdsl_grammar import tree
 
 MAX_DEPTH = 1000  # of expressions and the functions that they call, together
-MAX_EXPANSIONS = 100_000
+MAX_EXPANSIONS = 50_000
 Built = TypeVar("Built")
 
 
@@ -67,8 +67,7 @@ class Reader:
 
     def __call__(self, node: tree.Expression, scope: Scope = Scope()) -> Expr:
         self.context.expansions += scope.expanding
-        if self.context.expansions > MAX_EXPANSIONS or scope.depth > MAX_DEPTH:
-            self.context.expansions = 0
+        if (scope.expanding and self.context.expansions > MAX_EXPANSIONS) or scope.depth > MAX_DEPTH:
             raise Mistake(node, "this expands into too much to write out", "name the shared parts with 'let'")
         value = self._read(node, scope)
         if value.shape or scope.loops:
@@ -205,7 +204,7 @@ class Reader:
             raise Mistake(node, "this array is empty", "give it an entry")
         for other in rows:
             if other.shape != rows[0].shape:
-                message = f"the entries differ in shape: {shape_words(rows[0].shape)} and {shape_words(other.shape)}"
+                message = f"the entries differ: {shape_words(rows[0].shape)} and {shape_words(other.shape)}"
                 raise Mistake(node, message, "give every row the same length")
         check_size((len(rows), *rows[0].shape), node)
         return from_rows(rows)
@@ -307,7 +306,8 @@ class Reader:
             message = f"'{self.context.quote(node.array)}' is {shape_words(array.shape)}"
             count = len(array.shape)
             raise Mistake(node, message, f"it takes {count or 'no'} {'index' if count < 2 else 'indices'}")
-        at, valid, over = [], ONE, []
+        at, valid = [], ONE
+        over: list[Expr] = []
         for part, (value, along), length in zip(
             node.indices, self.place(node.indices, scope), array.shape, strict=False
         ):

@@ -185,9 +185,7 @@ def _next(call: Call) -> Expr:
 def _over_time(call: Call) -> Expr:
     context, right = call.context, "total" if call.context.discrete else "integral"
     if call.name not in (right, "average"):
-        raise call.mistake(
-            f"does not belong in {'discrete' if context.discrete else 'continuous'} time", f"write {right}(…)"
-        )
+        raise call.mistake(f"does not belong in {context.time_kind} time", f"write {right}(…)")
     if call.name == "average" and not context.endless:
         raise call.mistake(
             "is a long-run cost, and the horizon is finite", f"end the horizon at inf, or write {right}(…)"

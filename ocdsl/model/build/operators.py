@@ -65,7 +65,7 @@ def arithmetic(context: Context, scope: Scope, node: tree.Chain, operands: Seque
                 fix = (
                     "write '@' for the matrix product; for each element, [A[i, j]*B[i, j] for i in …, j in …]"
                 )
-                raise Mistake(node, "'*' with a matrix could be read two ways", fix)
+                raise Mistake(node, "'*' with a matrix could be meant as '@'", fix)
             match_shapes(node, result, right)
             product = result * right if sign == "*" else result / right
         result = checked(context, scope, part if sign == "/" else node, _OPS[sign], product, result, right)
@@ -92,7 +92,7 @@ def matrix_product(at: tree.Node, a: Expr, b: Expr) -> Expr:
 def power(context: Context, scope: Scope, node: tree.Power, base: Expr, exponent: Expr) -> Expr:
     if _could_be_product(base, base):
         fix = "write A @ A or inv(A); for each element, [A[i, j]^2 for i in …, j in …]"
-        raise Mistake(node, "'^' on a square matrix could be read two ways", fix)
+        raise Mistake(node, "'^' on a square matrix could be meant as a power of '@'", fix)
     match_shapes(node, base, exponent)
     return checked(context, scope, node, "pow", base**exponent, base, exponent)
 

@@ -54,7 +54,7 @@ class Phasing:
     @cached_property
     def ends(self) -> list[Expr]:
         context, time = self.read.context, self.read.context.time
-        ends = []
+        ends: list[Expr] = []
         for k, phase in enumerate(self.statements):
             last = k == len(self.names) - 1
             if phase.name.id in self.names[:k]:

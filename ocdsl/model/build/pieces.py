@@ -1,4 +1,4 @@
-"""An array whose elements are given by several statements, such as `x[1]' = …` and `x[i]' = … for i in 2..n`."""
+"""An array that several statements give, such as `x[1]' = …` and `x[i]' = … for i in 2..n`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -56,7 +56,8 @@ def read_pieces(
         raise Mistake(statement.name, f"'{name}' is {shape_words(shape)}", fix)
 
     def build(inner: Scope) -> Piece:
-        target, sliced = [], []
+        target = []
+        sliced: list[Expr] = []
         for k, (at, along) in enumerate(read.place(written, inner)):
             context.restrict(at, written[k], "an index on the left")
             target.append(constants.position(context, inner, written[k], at, shape[k] if shape else 10**8)[0])

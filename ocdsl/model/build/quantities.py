@@ -87,7 +87,7 @@ class Quantities:
                 ends[side] = unbounded[side]
         lower, upper = (self.context.value(end).ravel() for end in ends)
         for k in np.flatnonzero((lower > upper) | (lower == np.inf) | (upper == -np.inf))[:1]:
-            message = f"the set of '{element_name([symbol], k)}' is empty: it runs from {lower[k]:g} to {upper[k]:g}"
+            message = f"the set of '{element_name([symbol], k)}' is empty: from {lower[k]:g} to {upper[k]:g}"
             raise Mistake(written, message, "write the lower end first")
         return replace(values, lower=ends[0], upper=ends[1])
 
@@ -103,7 +103,7 @@ class Quantities:
             fix = f"declare it as {symbol.name}[{', '.join(map(str, start.shape))}]"
             raise Mistake(
                 written,
-                f"'{symbol.name}' is {shape_words(symbol.shape)}, but its start is {shape_words(start.shape)}",
+                f"'{symbol.name}' is {shape_words(symbol.shape)}, but this is {shape_words(start.shape)}",
                 fix,
             )
         return broadcast(start, symbol.shape)
