@@ -18,7 +18,7 @@ from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import Jacobian, element_name, flatten, size, unflatten
 from ocdsl.model.functionals import Cost, functionals
-from ocdsl.model.graph import ONE, ZERO, apply, stack, substitute, symbol
+from ocdsl.model.graph import ONE, ZERO, apply, stack, substitute, substitute_all, symbol
 from ocdsl.model.model import Model, State
 from ocdsl_grammar.diagnostics import Span
 
@@ -69,7 +69,7 @@ def linearly_solvable(model: Model) -> LinearlySolvable:
     parts = (
         replace(parts, running=state_cost) if parts.average is ZERO else replace(parts, average=state_cost)
     )
-    drifts = tuple(substitute(rate, passive) for rate in rates)
+    drifts = tuple(substitute_all(rates, passive))
     return LinearlySolvable(model, temperature, witness, passive, drifts, parts)
 
 
@@ -109,7 +109,7 @@ def _admit(model: Model) -> Span:
     instants = [f for f in functionals(model.objective.value) if f.op in ("initial", "final", "at")]
     uses += [(f, model.objective.span, "a cost at one time") for f in instants]
     for expr, span, what in uses:
-        if controls := [u.name for u in model.u if u in expr.symbols]:
+        if controls := sorted(s.name for s in expr.symbols if s.data.kind == "control"):
             raise Unfit(span, f"{what} depends on the control '{controls[0]}'")
     return model.objective.span
 
@@ -121,13 +121,14 @@ def _gradient(scalar: Expr, symbols: Sequence[Expr]) -> list[Expr]:
 def _along(exprs: Sequence[Expr], direction: Mapping[Expr, Expr]) -> list[Expr]:
     """The Jacobian times a direction, for expressions that are affine in the direction's symbols."""
     step = symbol("step", "auxiliary")
-    return [derivative(substitute(e, {s: step * d for s, d in direction.items()}), step) for e in exprs]
+    moved = substitute_all(exprs, {s: step * d for s, d in direction.items()})
+    return [derivative(e, step) for e in moved]
 
 
 def _passive(model: Model, running: Expr, diagonal: bool, where: Span) -> dict[Expr, Expr]:
     zero = {u: broadcast(ZERO, u.shape) for u in model.u}
     gradient = _gradient(running, model.u)
-    slopes = [substitute(g, zero) for g in gradient]
+    slopes = substitute_all(gradient, zero)
     if all(s.constant and not s.symbols and not model.value(s).any() for s in slopes):
         return zero
     if diagonal:

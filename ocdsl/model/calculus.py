@@ -1,6 +1,7 @@
 """Derivatives and polynomial degrees, on the graph. A family's derivative is again one formula."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 
@@ -41,19 +42,17 @@ def partial(expr: Expr, symbol: Expr, at: Sequence[Expr] = ()) -> Expr:
 class _Differentiator:
     def __init__(self, symbol: Expr, at: tuple[Expr, ...]) -> None:
         self.symbol, self.at = symbol, at
-        self.known: dict[Expr, _Terms] = {}
+        self.known: defaultdict[Expr, _Terms] = defaultdict(dict)  # what does not vary has no terms
 
     def total(self, expr: Expr) -> Expr:
         def children(e: Expr) -> Sequence[Expr]:
-            return e.args if self._varies(e) else ()
+            return [a for a in e.args if symbol in a.symbols and a.op not in _PIECEWISE_CONSTANT]
 
-        for e in postorder(expr, children=children):
-            terms = self._rule(e) if self._varies(e) else {}
-            self.known[e] = {position: c for position, c in terms.items() if c is not ZERO}
+        symbol = self.symbol
+        if symbol in expr.symbols and expr.op not in _PIECEWISE_CONSTANT:
+            for e in postorder(expr, children=children):
+                self.known[e] = {position: c for position, c in self._rule(e).items() if c is not ZERO}
         return self._joined(self.known[expr])
-
-    def _varies(self, e: Expr) -> bool:
-        return self.symbol in e.symbols and e.op not in _PIECEWISE_CONSTANT
 
     def _joined(self, terms: _Terms) -> Expr:
         return apply("add", ZERO, *(self._guarded(position, c) for position, c in terms.items()))
@@ -80,6 +79,7 @@ class _Differentiator:
             [
                 (position, _chain(e, k, c))
                 for k, arg in enumerate(e.args)
+                if arg in self.known
                 for position, c in self.known[arg].items()
             ]
         )
@@ -167,12 +167,12 @@ _PARTIALS: dict[str, dict[int, Callable[..., Expr]]] = {
 
 def degree(expr: Expr, symbols: Collection[Expr]) -> float:
     """A bound on the degree as a polynomial in all these symbols together; inf if it is none."""
-    return _degrees(expr, frozenset(symbols))[expr]
+    return _degrees(expr, expr.symbols.intersection(symbols))[expr]
 
 
 def exceeding(expr: Expr, symbols: Collection[Expr], limit: int) -> Expr | None:
     """The smallest part of `expr` whose degree is above the limit: what a refusal should name."""
-    return next((e for e, d in _degrees(expr, frozenset(symbols)).items() if d > limit), None)
+    return next((e for e, d in _degrees(expr, expr.symbols.intersection(symbols)).items() if d > limit), None)
 
 
 def _degrees(expr: Expr, symbols: frozenset[Expr]) -> dict[Expr, float]:

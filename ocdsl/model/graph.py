@@ -226,6 +226,10 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
 
 def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """Replace nodes, all at once, by others of the same shape."""
+    return substitute_all([expr], replacements)[0]
+
+
+def substitute_all(exprs: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     only_indices = all(old.op == "index" for old in replacements)
     exposed = {i for new in replacements.values() for i in new.free}.union(replacements)
 
@@ -236,7 +240,7 @@ def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
         return () if e in replacements or untouched(e) or exposed.intersection(e.bound) else e.args
 
     done: dict[Expr, Expr] = {}
-    for e in postorder(expr, children=children):
+    for e in postorder(*exprs, children=children):
         if e in replacements or untouched(e):
             done[e] = replacements.get(e, e)
         elif exposed.intersection(e.bound):  # it would capture an index, so it gets new ones
@@ -245,7 +249,7 @@ def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
             done[e] = tabulate(over, body) if e.op == "tabulate" else reduce(e.op, over, body)
         else:
             done[e] = rebuild(e, [done[arg] for arg in e.args])
-    return done[expr]
+    return [done[expr] for expr in exprs]
 
 
 def _power(base: Number, exponent: Number) -> Number:

@@ -196,17 +196,17 @@ class Model:
         """An evaluator with the params and these further values."""
         return Evaluator({**self.param_values, **point})
 
-    @property
+    @cached_property
     def x(self) -> list[Expr]:
         """The states' symbols."""
         return [state.symbol for state in self.states]
 
-    @property
+    @cached_property
     def u(self) -> list[Expr]:
         """The controls' symbols."""
         return [control.symbol for control in self.controls]
 
-    @property
+    @cached_property
     def w(self) -> list[Expr]:
         """The noises' symbols."""
         return [noise.symbol for noise in self.noises]

@@ -95,7 +95,7 @@ class Context:
         except Mistake as mistake:
             self.report(mistake)
         except AlreadyReported:
-            pass
+            assert self.diagnostics, "a statement must never be dropped in silence"
 
     @property
     def time(self) -> Horizon:

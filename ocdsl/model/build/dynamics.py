@@ -24,6 +24,9 @@ class Equations:
         self.read, self.phasing, self.context = read, phasing, read.context
         self.dynamics: dict[Expr, tuple[Dynamics, ...]] = {}
         self._changes: dict[Expr, Expr] = {}
+        declared = self.context.declared
+        differentials = ["dt", *(f"d{name}" for name in declared if self.context.keyword(name) == "noise")]
+        self._hidden_differentials = [name for name in differentials if name in declared]
         written, unreadable = self._by_state(statements)
         pieces: dict[Expr, list[Piece]] = {}
         for name, equations in written.items():
@@ -124,8 +127,10 @@ class Equations:
                     message = f"time is {context.time_kind}, and this equation is not"
                     other = "time t in [0, T]" if context.discrete else "time t in 0..T"
                     raise Mistake(equation, message, f"write {self._form(state.name)}, or {other}")
-                if equation.kind == "sde":
-                    _refuse_hidden_differentials(context, equation)
+                for name in self._hidden_differentials if equation.kind == "sde" else ():
+                    line = context.declared[name][0].span.line
+                    message = f"in an SDE, '{name}' is a differential, but line {line} defines it"
+                    raise Mistake(equation, message, "rename or remove that; methods choose their own steps")
                 pieces += read_pieces(self.read, equation, state.shape, change, Scope(every_step=True))
                 complete += 1
         if complete < len(equations):
@@ -222,11 +227,3 @@ def named(context: Context, name: tree.Name, statement: str, *keywords: str) -> 
         f"'{statement}' is for {wanted}, and '{name.id}' is not one",
         suggestion(name.id, known, f"name {wanted}"),
     )
-
-
-def _refuse_hidden_differentials(context: Context, equation: tree.Assignment) -> None:
-    for name in ("dt", *(f"d{word}" for word in context.declared if context.keyword(word) == "noise")):
-        if name in context.declared:
-            line = context.declared[name][0].span.line
-            message = f"in an SDE, '{name}' is a differential, but line {line} defines it"
-            raise Mistake(equation, message, "rename or remove that; the methods choose their own steps")

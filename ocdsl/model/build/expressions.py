@@ -324,7 +324,7 @@ class Reader:
         context, name = self.context, node.function.id
         if name in context.functions and name not in scope.names:
             return self._expand(node, context.functions[name], scope)
-        if name in scope.names or name in context.declared:
+        if name in scope.names or referent(context, name) is not None:
             self._name(node.function, scope)
             fix = f"write {name} alone, {name}[i] for an element, or {name}*(…) for a product"
             if name in BUILT_IN:

@@ -80,8 +80,8 @@ def report_unknown(context: Context, statements: Sequence[tree.Statement]) -> No
     for statement in statements:
         seen = set()
         for name, called in _uses(statement):
-            known = name.id in BUILT_IN or name.id in context.declared if called else False
-            if not known and referent(context, name.id) is None and name.id not in seen:
+            built_in = called and name.id in BUILT_IN
+            if not built_in and referent(context, name.id) is None and name.id not in seen:
                 seen.add(name.id)
                 context.report(_unknown(context, name, called))
             if len(context.diagnostics) > 100:
