@@ -1,0 +1,126 @@
+"""How far a solution on a mesh is from solving the continuous problem, interval by interval."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import legendre
+
+from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
+from ocdsl.methods.trajectory.mesh import Flags
+from ocdsl.methods.trajectory.path import Path
+from ocdsl.methods.trajectory.scaling import Scales
+from ocdsl.methods.trajectory.simulation import Simulator
+from ocdsl.model.expr import Array
+
+_SAMPLES = 24  # in each interval
+_SAMPLES_IN_TIME = 1500  # over the horizon, where the problem changes with time and so may hide a short event
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Each array has an entry for each interval."""
+
+    # Relative to the scales:
+    departure: Array  # of a simulation from the path
+    violation: Array  # of the bounds and the path constraints, along that simulation
+    costate_defect: Array
+    # In the objective's units:
+    infeasibility: Array  # what the departure and the violation are worth
+    shortfall: Array  # what better controls between the nodes would save
+
+    @property
+    def error(self) -> float:
+        return float(self.infeasibility.sum() + self.shortfall.sum())
+
+    def excess(self, tol: float, size: float) -> Array:
+        """The factor by which each interval misses its share of the tolerance."""
+        budget = tol * size / 5
+        worth = (self.infeasibility + self.shortfall) / budget
+        share = worth * np.count_nonzero(worth > 0.3 / len(worth)) / 0.7 if self.error > budget else worth
+        local = [
+            self.departure / (5 * tol),
+            self.violation / (2 * tol),
+            self.costate_defect / (tol**0.5 / 10),
+        ]
+        return np.asarray(np.max([share, *local], axis=0))
+
+
+def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamiltonian) -> Accuracy:
+    problem, mesh, duals = path.problem, path.mesh, path.duals
+    assert duals is not None
+    samples = _SAMPLES
+    while problem.varies_in_time and samples * len(mesh) < _SAMPLES_IN_TIME:
+        samples *= 2
+    scale = np.append(scales.z[problem.x], _integral_scales(path, scales))
+    departures = simulator.departures(path, scale, samples)
+    failed = ~np.isfinite(departures).all(axis=(1, 2))
+    departures[failed] = 0
+
+    intervals, tau = (
+        np.repeat(np.arange(len(mesh)), samples + 1),
+        np.tile(np.linspace(0, 1, samples + 1), len(mesh)),
+    )
+    z = path.inputs(mesh.interpolate(path.x, intervals, tau), path.controls(intervals, tau), intervals, tau)
+    weights = hamiltonian.weights(path, mesh.interpolate(duals.costates, intervals, tau))
+    shortfalls = hamiltonian.shortfall(z, weights, scales).reshape(len(mesh), -1)
+    last_weights = weights[samples :: samples + 1, : len(scale)]
+    drift = abs(last_weights * scale * departures[:, -1]).sum(axis=1)
+    z[:, problem.x] += (departures * scale).reshape(len(z), -1)[:, problem.x]
+    violation, worth = _violations(path, z, scales)
+    return Accuracy(
+        departure=np.where(failed, np.inf, abs(departures).max(axis=(1, 2), initial=0)),
+        violation=violation,
+        costate_defect=_costate_defects(path, scales, hamiltonian),
+        infeasibility=drift + worth,
+        shortfall=path.lengths * np.trapezoid(shortfalls, dx=1 / samples),
+    )
+
+
+def _integral_scales(path: Path, scales: Scales) -> Array:
+    """The change in each integral that moves one of the rows that hold it by that row's scale."""
+    effect = (abs(path.problem.integral_weights) / scales.ends[:, None]).max(axis=0)
+    own = path.quadrature @ abs(path.integrands)
+    return np.where(effect > 0, 1 / np.maximum(effect, 1e-300), np.where(own > 0, own, 1))
+
+
+def _violations(path: Path, z: Array, scales: Scales) -> tuple[Array, Array]:
+    """The worst in each interval, and their worth. One that holds a control counts by its mean over time."""
+    problem, mesh, duals = path.problem, path.mesh, path.duals
+    assert duals is not None
+    x, values = z[:, problem.x], problem.point(z)[:, problem.nx + problem.nq :]
+    outside = np.maximum(problem.lower[problem.x] - x, x - problem.upper[problem.x])
+    excess = np.hstack([outside, np.where(problem.path_rows.equal, abs(values), values)])
+    excess = np.nan_to_num(np.maximum(excess, 0), nan=0, posinf=0).reshape(len(mesh), len(z) // len(mesh), -1)
+    mixed = np.pad(problem.mixed, (problem.nx, 0))
+    mean, most = excess.mean(axis=1), excess.max(axis=1)
+    counted = np.where(mixed, mean * (len(mesh) * path.lengths / scales.time).clip(max=1)[:, None], most)
+    relative = counted / np.append(scales.z[problem.x], scales.path)
+    multipliers = abs(np.hstack([duals.state_bounds, duals.path]))
+    masses = mesh.by_interval(multipliers)
+    masses[1:] += np.where(mixed, 0, multipliers[mesh.last_nodes[:-1]])
+    return relative.max(axis=1, initial=0), (masses * np.where(mixed, mean, most)).sum(axis=1)
+
+
+def constrained(path: Path, scales: Scales) -> Flags:
+    """At each node, which state bounds and path constraints are active."""
+    assert path.duals is not None
+    multipliers = np.hstack(
+        [path.duals.state_bounds * scales.z[path.problem.x], path.duals.path * scales.path]
+    )
+    return abs(multipliers) > 1e-8 * scales.objective
+
+
+def _costate_defects(path: Path, scales: Scales, hamiltonian: Hamiltonian) -> Array:
+    """The jump in the costates at each interval's end, where no constraint accounts for one.
+
+    It shows a layer at the end of an interval that the states are too coarse even to have begun.
+    """
+    mesh, duals = path.mesh, path.duals
+    assert duals is not None
+    last = mesh.last_nodes
+    slopes = legendre.legder(mesh.modes(duals.costates), scl=2, axis=1).sum(axis=1)
+    rates = hamiltonian.state_slopes(path.z[last], hamiltonian.weights(path, duals.costates[last]))
+    jumps = mesh.weights[last, None] * abs(slopes + path.lengths[:, None] * rates)
+    size = np.maximum(abs(duals.costates).max(axis=0), scales.objective / scales.z[path.problem.x])
+    free = mesh.by_interval(constrained(path, scales).sum(axis=1)) == 0
+    return np.where(free, np.nan_to_num(jumps / size, posinf=0).max(axis=1, initial=0), 0)

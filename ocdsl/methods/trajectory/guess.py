@@ -1,0 +1,162 @@
+"""Where to start: the user's guess where there is one, and otherwise straight lines between the targets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ocdsl.methods.trajectory.formulation import Formulation
+from ocdsl.methods.trajectory.mesh import USUAL_DEGREE, Flags, Mesh
+from ocdsl.methods.trajectory.nlp import at_rows
+from ocdsl.methods.trajectory.path import Path, node_places, tap_places
+from ocdsl.methods.trajectory.scaling import first_scales
+from ocdsl.methods.trajectory.timeline import first_variables
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.flat import flatten, unflatten
+from ocdsl.model.graph import NAN
+
+_DRAWS = 30  # at most, to find a start at which everything is defined
+# For each start: how much finer its mesh is, how much longer a free horizon, and how far it is shaken.
+_LADDER = ((1, 1, 0.0), (2, 10, 0.3), (4, 1, 1.0), (2, 0.1, 1.0), (4, 100, 0.3))
+
+
+def starts(problem: Formulation, steps: int) -> Iterator[Path]:
+    """The likeliest start, and then others for when it leads nowhere. They are the same in every run."""
+    rng = np.random.default_rng(0)
+    for finer, longer, shake in _LADDER:
+        plain, guessed = _straight(problem, _first_mesh(problem, steps * finer), longer)
+        scale = first_scales(plain).z
+        # A control of exactly zero is often a stationary point, or the axis of a symmetry.
+        nudge = np.where(guessed, 0, rng.uniform(0.05, 0.15, len(scale)))
+        nudge[problem.c] = 0
+        nudge[problem.x] *= np.where(
+            np.ptp(plain.x, axis=0) > 0, 0, np.sign(np.nan_to_num(plain.outputs[0, problem.x]))
+        )
+        first = path = _shifted(plain, scale * (nudge + shake * rng.uniform(-1, 1, len(scale))))
+        for draw in range(_DRAWS):
+            if is_defined(path):
+                break
+            path = _shifted(plain, scale * 1.3**draw * rng.uniform(-0.3, 0.3, len(scale)))
+        yield path if is_defined(path) else first
+
+
+def is_defined(path: Path) -> bool:
+    return bool(np.isfinite(path.outputs).all() and np.isfinite(path.ends).all())
+
+
+def _first_mesh(problem: Formulation, steps: int) -> Mesh:
+    line = problem.timeline
+    durations = np.diff(line.guess)
+    if problem.discrete:
+        return Mesh.even(np.round(durations).astype(np.intp), line.phases, 1, problem.nu)
+    least = 1 if all(line.fixed) else min(steps, 3)
+    counts = np.maximum(least, np.ceil(steps * durations / (durations.sum() or 1) - 1e-9)).astype(np.intp)
+    return Mesh.even(counts, line.phases, USUAL_DEGREE, problem.nu)
+
+
+def _straight(problem: Formulation, mesh: Mesh, longer: float) -> tuple[Path, Flags]:
+    """The path, and which entries of `z` the user has guessed."""
+    model, line = problem.model, problem.timeline
+    times = line.guess
+    if not any(line.fixed[1:]):
+        times = times[0] + longer * (times - times[0])
+    lower, upper = problem.lower, problem.upper
+    middle = np.where(np.isfinite(upper - lower), (lower + upper) / 2, np.clip(0, lower, upper))
+    neutral = np.where((lower < 0) & (upper > 0), 0, middle)
+    variables = first_variables(model)
+    constants = np.pad(variables, (0, len(neutral[problem.c]) - len(variables)))
+    x = np.tile(
+        np.where(np.isfinite(problem.start), problem.start, neutral[problem.x]),
+        (len(mesh.point_positions), 1),
+    )
+    path = Path(problem, mesh, times, x, np.tile(neutral[problem.u], (len(mesh.intervals), 1)), constants)
+    path = _towards_targets(_with_guesses(path)[0])
+    path, guessed = _with_guesses(path)
+    return _consistent(path), guessed
+
+
+def _with_guesses(path: Path) -> tuple[Path, Flags]:
+    problem, mesh, model = path.problem, path.mesh, path.problem.model
+    constants = unflatten(problem.constants, path.constants)
+
+    def guesses(symbols: list[Expr], positions: Array) -> Array:
+        t = path.time(positions)
+        at = model.at({**constants, model.time.symbol: np.round(t) if problem.discrete else t})
+        return flatten(at, [model.guesses.get(symbol, symbol * 0 + NAN) for symbol in symbols])
+
+    x = guesses(model.x, mesh.point_positions)
+    u = guesses(model.u, mesh.position(mesh.intervals, node_places(problem, mesh)[1]))
+    guessed = np.concatenate(
+        [np.isfinite(x).any(axis=0), np.isfinite(u).any(axis=0), np.ones(len(path.constants), bool)]
+    )
+    return replace(
+        path, x=np.where(np.isfinite(x), x, path.x), u=np.where(np.isfinite(u), u, path.u)
+    ), guessed
+
+
+def _towards_targets(path: Path) -> Path:
+    """Meet the constraints at the taps with the least change, and join what they touch by straight lines."""
+    problem, mesh = path.problem, path.mesh
+    rows, columns = problem.ends.entries
+    width, count = problem.u.stop, len(problem.taps)
+    points, _ = tap_places(problem, mesh)
+    movable = np.zeros((count, width), bool)
+    movable[:, problem.x] = (points > 0)[:, None] | np.isnan(problem.start)
+    free = np.concatenate(
+        [movable.ravel(), np.ones(len(path.constants), bool), np.zeros(len(path.times), bool)]
+    )
+    usable = ~problem.integral_weights.any(axis=1)
+    usable[: problem.held_rows.stop] = usable[problem.first_link :] = False
+
+    inputs, touched = path.end_inputs.copy(), np.zeros(len(free), bool)
+    for _ in range(10):
+        residuals = problem.ends(inputs[None])[0]
+        chosen = (usable & (problem.end_rows.equal | (residuals > 0)))[rows] & free[columns]
+        (used_rows, i), (used, j) = (np.unique(a[chosen], return_inverse=True) for a in (rows, columns))
+        matrix = np.zeros((len(used_rows), len(used)))
+        matrix[i, j] = at_rows(problem.ends.jacobian, inputs[None])[0][0, chosen]
+        if not (matrix.size and np.isfinite(matrix).all() and np.isfinite(residuals[used_rows]).all()):
+            break
+        step = np.linalg.lstsq(matrix, residuals[used_rows])[0]
+        inputs[used] -= step
+        touched[used] = True
+        if (abs(step) <= 1e-6 * abs(inputs[used])).all():
+            break
+
+    values, known = (a[: count * width].reshape(count, width) for a in (inputs, touched))
+    t, x = path.time(mesh.point_positions), path.x.copy()
+    for state in np.flatnonzero(known[:, problem.x].any(axis=0)):
+        targets = {0: problem.start[state]} if np.isfinite(problem.start[state]) else {}
+        targets |= dict(zip(points[known[:, state]], values[known[:, state], state], strict=True))
+        x[:, state] = np.interp(t, t[sorted(targets)], [targets[point] for point in sorted(targets)])
+    constants = np.clip(
+        inputs[count * width : -len(path.times)], problem.lower[problem.c], problem.upper[problem.c]
+    )
+    return replace(
+        path, x=np.clip(x, problem.lower[problem.x], problem.upper[problem.x]), constants=constants
+    )
+
+
+def _shifted(path: Path, step: Array) -> Path:
+    """Moved by `step`, to strictly within the bounds. A state moves gradually from a given start."""
+    problem = path.problem
+    ramp = np.where(np.isnan(problem.start), 1, (path.mesh.point_positions / path.mesh.edges[-1])[:, None])
+
+    def moved(values: Array, by: Array, part: slice) -> Array:
+        lower, upper = problem.lower[part], problem.upper[part]
+        values = np.clip(values, lower, upper)
+        return np.clip(values + by, values + 0.9 * (lower - values), values + 0.9 * (upper - values))
+
+    x, u = moved(path.x, ramp * step[problem.x], problem.x), moved(path.u, step[problem.u], problem.u)
+    return _consistent(replace(path, x=x, u=u, constants=moved(path.constants, step[problem.c], problem.c)))
+
+
+def _consistent(path: Path) -> Path:
+    """With each functional that is an unknown at the value that the path gives it."""
+    rows = path.problem.held_rows
+    for _ in range(2 if rows.stop > rows.start else 0):  # one functional may hold another
+        errors = np.nan_to_num(path.ends[rows], posinf=0, neginf=0)
+        path = replace(
+            path, constants=path.constants - np.pad(errors, (len(path.constants) - len(errors), 0))
+        )
+    return path

@@ -1,0 +1,307 @@
+"""A nonlinear program made of small functions, each used many times between two sparse linear maps.
+
+The small functions are differentiated once. A new mesh then changes only the linear maps, so that its
+program is ready in milliseconds.
+"""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import casadi as ca
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ocdsl.lowering.casadi import Integers, sparse, take
+from ocdsl.model.expr import Array
+
+_CONVERGED = ("Solve_Succeeded", "Solved_To_Acceptable_Level", "Feasible_Point_Found")
+_STALLED = ("Search_Direction_Becomes_Too_Small", "Restoration_Failed", "Error_In_Step_Computation")
+
+
+def at_rows(function: ca.Function, *arguments: Array) -> list[Array]:
+    """The nonzeros of each output, for each row of the arguments."""
+    count = len(arguments[0])
+    inputs = [np.ascontiguousarray(argument, dtype=float) for argument in arguments]
+    outputs = [np.zeros((count, function.nnz_out(k))) for k in range(function.n_out())]
+    if count:
+        buffer, call = function.map(count).buffer()
+        for arrays, attach in ((inputs, buffer.set_arg), (outputs, buffer.set_res)):
+            for k, array in enumerate(arrays):
+                attach(k, array.data)
+        call()
+    return outputs
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keep the solvers' warnings from the user, and give back the Ctrl-C that CasADi turns into one."""
+    warnings = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(warnings):
+            yield
+    except (RuntimeError, SystemError) as error:
+        if "KeyboardInterrupt" not in f"{error} {error.__cause__!r} {warnings.getvalue()}":
+            raise
+        raise KeyboardInterrupt from None
+    if "KeyboardInterrupt" in warnings.getvalue():
+        raise KeyboardInterrupt
+
+
+class Element:
+    """A function from one column to another, with its derivatives."""
+
+    def __init__(self, inputs: ca.SX, outputs: ca.SX) -> None:
+        self.inputs, self.outputs = inputs, ca.densify(outputs)
+        self.value = ca.Function("value", [inputs], [self.outputs])
+
+    def __call__(self, inputs: Array) -> Array:
+        return at_rows(self.value, inputs)[0]
+
+    @cached_property
+    def jacobian(self) -> ca.Function:
+        return ca.Function("jacobian", [self.inputs], [ca.jacobian(self.outputs, self.inputs)])
+
+    @cached_property
+    def hessian(self) -> ca.Function:
+        """Of a weighted sum of the outputs."""
+        weights = ca.SX.sym("weights", self.outputs.numel())
+        matrix, _ = ca.hessian(ca.dot(weights, self.outputs), self.inputs)
+        return ca.Function("hessian", [self.inputs, weights], [matrix])
+
+    @cached_property
+    def entries(self) -> tuple[Integers, Integers]:
+        """The output and the input of each nonzero of the Jacobian."""
+        rows, columns = self.jacobian.sparsity_out(0).get_triplet()
+        return np.array(rows, np.intp), np.array(columns, np.intp)
+
+
+class Entries:
+    """A sparse matrix in the making."""
+
+    def __init__(self) -> None:
+        self._parts: list[Sequence[Any]] = [(np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0))]
+
+    def add(self, rows: ArrayLike, columns: ArrayLike, values: ArrayLike = 1.0) -> "Entries":
+        self._parts.append([part.ravel() for part in np.broadcast_arrays(rows, columns, values)])
+        return self
+
+    def arrays(self) -> tuple[Integers, Integers, Array]:
+        rows, columns, values = map(np.concatenate, zip(*self._parts, strict=True))
+        return rows, columns, values
+
+
+class Block:
+    """`count` uses of an element: `gather` makes their inputs, and `scatter` adds their outputs to rows."""
+
+    def __init__(self, element: Element, count: int) -> None:
+        self.element = element
+        self.inputs = np.arange(count * element.inputs.numel()).reshape(count, element.inputs.numel())
+        self.outputs = np.arange(count * element.outputs.numel()).reshape(count, element.outputs.numel())
+        self.gather, self.scatter = Entries(), Entries()
+
+
+@dataclass
+class Axis:
+    """The unknowns, or the rows: their bounds, their usual sizes, and starting values or multipliers."""
+
+    lower: Array = field(default_factory=lambda: np.zeros(0))
+    upper: Array = field(default_factory=lambda: np.zeros(0))
+    scale: Array = field(default_factory=lambda: np.zeros(0))
+    start: Array = field(default_factory=lambda: np.zeros(0))
+
+    def add(self, start: ArrayLike, lower: ArrayLike, upper: ArrayLike, scale: ArrayLike) -> Integers:
+        """The positions of new entries, in the shape of `start`."""
+        shape, first = np.shape(start), len(self.start)
+        for name, values in (("start", start), ("lower", lower), ("upper", upper), ("scale", scale)):
+            setattr(self, name, np.append(getattr(self, name), np.broadcast_to(values, shape)))
+        return np.arange(first, len(self.start)).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Result:
+    """In the problem's own units. A multiplier is positive at an upper bound."""
+
+    status: str  # IPOPT's, or "" if it converged
+    iterations: int
+    values: Array
+    multipliers: Array
+    bound_multipliers: Array
+    violations: Array  # of the rows, relative to their scales
+    gap: float  # how far the objective may be from that of the program's exact solution
+
+
+class Program:
+    """Minimise row 0, with the unknowns and the other rows within their bounds."""
+
+    def __init__(self) -> None:
+        self.unknowns, self.rows = Axis(), Axis()
+        self.linear = Entries()
+        self.blocks: list[Block] = []
+
+    def use(self, element: Element, count: int) -> Block:
+        self.blocks.append(Block(element, count))
+        return self.blocks[-1]
+
+    def solve(self, tolerance: float, iterations: int, barrier: float | None) -> Result:
+        """With a first `barrier` parameter, the start is taken to be near the solution, multipliers too."""
+        scaled = _Scaled(self)
+        if scaled.broken.any() or not len(scaled.free):
+            return scaled.at_start()
+        with quietly():
+            solver = scaled.solver(_options(tolerance, iterations, barrier))
+            found = solver(**scaled.bounds, **({} if barrier is None else scaled.multipliers()))
+        stats = solver.stats()
+        status, history = stats["return_status"], stats.get("iterations", {})
+        residual = max((history.get(key) or [np.inf])[-1] for key in ("inf_pr", "inf_du"))
+        if status in _CONVERGED or (status in _STALLED and residual < 100 * tolerance):
+            status = ""
+        parts = (found[key].full().ravel() for key in ("x", "g", "lam_x", "lam_g"))
+        return scaled.result(status, max(0, len(history.get("mu", ())) - 1), *parts)
+
+
+def _options(tolerance: float, iterations: int, barrier: float | None) -> dict[str, Any]:
+    options = {
+        "print_level": 0,
+        "sb": "yes",
+        "option_file_name": "",
+        "max_iter": iterations,
+        "tol": tolerance,
+        "constr_viol_tol": 10 * tolerance,
+        "compl_inf_tol": tolerance,
+        "acceptable_tol": 100 * tolerance,
+        "acceptable_constr_viol_tol": 100 * tolerance,
+        "acceptable_iter": 5,
+        "bound_relax_factor": min(tolerance, 1e-10),
+        "mu_strategy": "adaptive",
+        "mu_min": tolerance / 1000,
+        "diverging_iterates_tol": 1e15,
+        "check_derivatives_for_naninf": "yes",  # MUMPS can crash on a NaN
+        "mumps_pivot_order": 6,  # QAMD, which sets dense rows aside: a free time touches every row
+        "mumps_permuting_scaling": 0,
+        "mumps_mem_percent": 100,
+    }
+    if barrier is not None:
+        pushes = ("bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac", "mult_bound_push")
+        options |= {f"warm_start_{name}": barrier for name in pushes}
+        options |= {"warm_start_init_point": "yes", "mu_init": barrier}
+    return options
+
+
+class _Scaled:
+    """The program as IPOPT sees it: no fixed unknown, all starting from 0, and everything of order 1."""
+
+    def __init__(self, program: Program) -> None:
+        self.unknowns, self.rows = unknowns, rows = program.unknowns, program.rows
+        self.origin = np.clip(unknowns.start, unknowns.lower, unknowns.upper)
+        self.free = np.flatnonzero(unknowns.lower < unknowns.upper)
+        self.y = ca.MX.sym("y", len(self.free))
+        self.weights = ca.MX.sym("weights", len(rows.start))
+
+        linear, offset = self._affine(program.linear, len(rows.start), 1 / rows.scale)
+        self.value, self.jacobian = ca.mtimes(linear, self.y) + offset, ca.MX(linear)
+        self.hessian = ca.MX(len(self.free), len(self.free))
+        for block in program.blocks:
+            if block.inputs.size and block.outputs.size:
+                self._include(block)
+
+        # A row that no unknown moves would make the Jacobian singular, so it is checked here and left out.
+        moved = np.bincount(self.jacobian.sparsity().row(), minlength=len(rows.start)) > 0
+        self.kept = 1 + np.flatnonzero(moved[1:])
+        self.lower, self.upper = rows.lower / rows.scale, rows.upper / rows.scale
+        self.first = self._at_origin(self.value)
+        self.broken = ~moved & ~(self._violations(self.first) <= 1e-9)
+        self.bounds = {
+            "lbx": ((unknowns.lower - self.origin) / unknowns.scale)[self.free],
+            "ubx": ((unknowns.upper - self.origin) / unknowns.scale)[self.free],
+            "lbg": self.lower[self.kept],
+            "ubg": self.upper[self.kept],
+        }
+
+    def _affine(self, entries: Entries, height: int, factors: Array) -> tuple[ca.DM, ca.DM]:
+        """A map of the unknowns, with its rows multiplied by `factors`, as a map of the scaled free ones."""
+        rows, columns, values = entries.arrays()
+        values = values * factors[rows]
+        offset = np.bincount(rows, values * self.origin[columns], height)
+        scale = np.where(self.unknowns.lower < self.unknowns.upper, self.unknowns.scale, 0)
+        among_free = np.searchsorted(self.free, columns)
+        return sparse(rows, among_free, values * scale[columns], (height, len(self.free))), ca.DM(offset)
+
+    def _include(self, block: Block) -> None:
+        element, count = block.element, len(block.inputs)
+        gather, offset = self._affine(block.gather, block.inputs.size, np.ones(block.inputs.size))
+        rows, columns, values = block.scatter.arrays()
+        shape = (len(self.rows.start), block.outputs.size)
+        scatter = sparse(rows, columns, values / self.rows.scale[rows], shape)
+        inputs = ca.reshape(ca.mtimes(gather, self.y) + offset, -1, count)
+        weights = ca.reshape(ca.densify(ca.mtimes(scatter.T, self.weights)), -1, count)
+
+        def diagonal(function: ca.Function, *arguments: ca.MX) -> ca.MX:
+            pattern = ca.diagcat(*[function.sparsity_out(0)] * count)
+            return ca.sparsity_cast(function.map(count)(*arguments), pattern)
+
+        self.value += ca.mtimes(scatter, ca.vec(element.value.map(count)(inputs)))
+        self.jacobian += ca.mtimes(scatter, ca.mtimes(diagonal(element.jacobian, inputs), gather))
+        self.hessian += ca.mtimes(gather.T, ca.mtimes(diagonal(element.hessian, inputs, weights), gather))
+
+    def _at_origin(self, column: ca.MX) -> Array:
+        function = ca.Function("at_origin", [self.y], [ca.densify(column)])
+        return at_rows(function, np.zeros((1, len(self.free))))[0][0]
+
+    def _violations(self, values: Array) -> Array:
+        return np.append(
+            0, np.maximum(0, np.maximum(self.lower[1:] - values[1:], values[1:] - self.upper[1:]))
+        )
+
+    def solver(self, options: dict[str, Any]) -> ca.Function:
+        y, none, count = self.y, ca.MX.sym("p", 0), len(self.kept)
+        factor, multipliers = ca.MX.sym("factor"), ca.MX.sym("multipliers", count)
+        spread = sparse(np.append(0, self.kept), np.arange(count + 1), 1.0, (len(self.rows.start), count + 1))
+        weights = ca.densify(ca.mtimes(spread, ca.vertcat(factor, multipliers)))
+        (hessian,) = ca.substitute([ca.triu(self.hessian)], [self.weights], [weights])
+        gradient, jacobian = ca.densify(self.jacobian[0, :].T), self.jacobian[self.kept.tolist(), :]
+        settings = {
+            # IPOPT does not read the values that come with the derivatives.
+            "grad_f": ca.Function("gradient", [y, none], [ca.MX(1, 1), gradient]),
+            "jac_g": ca.Function("jacobian", [y, none], [ca.MX(count, 1), jacobian]),
+            "hess_lag": ca.Function("hessian", [y, none, factor, multipliers], [hessian]),
+            "no_nlp_grad": True,
+            "calc_lam_p": False,
+            "print_time": False,
+            "show_eval_warnings": False,
+            "ipopt": options,
+        }
+        problem = {"x": y, "f": ca.densify(self.value[0]), "g": ca.densify(take(self.value, self.kept))}
+        return ca.nlpsol("program", "ipopt", problem, settings)
+
+    def multipliers(self) -> dict[str, Array]:
+        """The rows' are given; a bound that is reached takes up what those leave of the gradient."""
+        weights = self.rows.start * self.rows.scale / self.rows.scale[0]
+        rest = -self._at_origin(ca.mtimes(ca.DM(weights).T, self.jacobian))
+        distance = np.where(rest > 0, self.bounds["ubx"], -self.bounds["lbx"])
+        return {"lam_g0": weights[self.kept], "lam_x0": np.where(distance < 1e-3, np.nan_to_num(rest), 0)}
+
+    def at_start(self) -> Result:
+        status = "Infeasible_Problem_Detected" if self.broken.any() else ""
+        zeros = np.zeros(len(self.unknowns.start))
+        violations = np.where(self.broken, np.nan_to_num(self._violations(self.first), nan=np.inf), 0)
+        return Result(status, 0, self.origin, np.zeros(len(self.first)), zeros, violations, 0.0)
+
+    def result(self, status: str, iterations: int, y: Array, g: Array, lam_y: Array, lam_g: Array) -> Result:
+        unknowns, rows, bounds, unit = self.unknowns, self.rows, self.bounds, self.rows.scale[0]
+        values, bound_multipliers = self.origin.copy(), np.zeros(len(self.origin))
+        values[self.free] += y * unknowns.scale[self.free]
+        bound_multipliers[self.free] = lam_y * unit / unknowns.scale[self.free]
+        levels, weights = self.first.copy(), np.zeros(len(self.first))
+        levels[self.kept], weights[self.kept], weights[0] = g, lam_g, 1
+        gap = 0.0
+        for level, weight, name in ((y, lam_y, "x"), (g, lam_g, "g")):
+            bound = np.where(weight > 0, bounds["ub" + name], bounds["lb" + name])
+            gap += float(abs(weight) @ abs(np.where(np.isfinite(bound), bound - level, 0)))
+        values = np.clip(values, unknowns.lower, unknowns.upper)
+        multipliers = weights * unit / rows.scale
+        violations = self._violations(levels)
+        return Result(status, iterations, values, multipliers, bound_multipliers, violations, gap * unit)

@@ -1,0 +1,199 @@
+"""A problem on one mesh, as a nonlinear program."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import casadi as ca
+import numpy as np
+
+from ocdsl.lowering.casadi import Integers
+from ocdsl.methods.trajectory.nlp import Block, Element, Program, Result
+from ocdsl.methods.trajectory.path import Duals, Path, node_places, tap_places
+from ocdsl.methods.trajectory.scaling import Scales
+from ocdsl.model.expr import Array
+
+_SMOOTHING = 1e-3  # the price of a control's highest modes, relative to the objective
+
+
+@dataclass(frozen=True)
+class Attempt:
+    path: Path
+    result: Result
+    program: "Transcription"
+    gap: float  # how far the objective may be from the best on this mesh
+
+    @property
+    def converged(self) -> bool:
+        return not self.result.status
+
+
+class Transcription:
+    """The attributes that are arrays hold positions among the program's unknowns, or among its rows."""
+
+    def __init__(self, start: Path, scales: Scales) -> None:
+        self.start, self.scales = start, scales
+        self.problem, self.mesh = start.problem, start.mesh
+        self.program = Program()
+        self._add_unknowns()
+        self._add_ends()
+        nodes = self.program.use(self.problem.node, len(self.mesh.intervals))
+        points, tau = node_places(self.problem, self.mesh)
+        self._gather(nodes, points, np.arange(len(points)), self.mesh.intervals, tau)
+        self._add_dynamics(nodes)
+        self._add_path_constraints(nodes)
+        self._add_edge_constraints()
+        self._add_order()
+        self._add_smoothing()
+
+    def solve(self, tolerance: float, iterations: int, barrier: float | None = None) -> Attempt:
+        result = self.program.solve(tolerance, iterations, barrier)
+        rows, columns, values = self.roughness.gather.arrays()
+        smoothing = np.sum(np.bincount(rows, values * result.values[columns]) ** 2) * self.scales.objective
+        return Attempt(self._path(result), result, self, result.gap + float(smoothing))
+
+    def _add_unknowns(self) -> None:
+        problem, start, mesh, add = self.problem, self.start, self.mesh, self.program.unknowns.add
+        lower, upper, scale = problem.lower, problem.upper, self.scales.z
+        self.x = add(start.x, lower[problem.x], upper[problem.x], scale[problem.x])
+        given = np.isfinite(problem.start)
+        for bound in (self.program.unknowns.lower, self.program.unknowns.upper):
+            bound[self.x[0, given]] = problem.start[given]
+        pins, low, high = mesh.pins[mesh.intervals], lower[problem.u], upper[problem.u]
+        self.u = add(start.u, np.where(pins > 0, high, low), np.where(pins < 0, low, high), scale[problem.u])
+        self.constants = add(start.constants, lower[problem.c], upper[problem.c], scale[problem.c])
+        self.event_anchors = np.searchsorted(mesh.anchors, mesh.stage_starts)
+        times = start.time(mesh.edges[mesh.anchors])
+        freedom = np.full(len(times), np.inf)
+        freedom[self.event_anchors[problem.timeline.fixed]] = 0
+        self.anchors = add(times, times - freedom, times + freedom, self.scales.time)
+        self.one = add(1.0, 1.0, 1.0, 1.0)
+
+    def _gather(
+        self, block: Block, points: Integers, nodes: Integers, intervals: Integers, tau: Array
+    ) -> None:
+        """`z`, and the interval's length if the block takes it. Times are linear between the anchors'."""
+        problem, mesh, gather = self.problem, self.mesh, block.gather
+        gather.add(block.inputs[:, problem.x], self.x[points])
+        gather.add(block.inputs[:, problem.u], self.u[nodes])
+        gather.add(block.inputs[:, problem.c], self.constants)
+        time, phase, *length = block.inputs[:, problem.c.stop :].T
+        gather.add(phase, self.one, mesh.phases[intervals])
+        edges = mesh.edges[mesh.anchors]
+        k = np.searchsorted(mesh.anchors, intervals, "right") - 1
+        left, right, width = self.anchors[k], self.anchors[k + 1], edges[k + 1] - edges[k]
+        along = (mesh.inner_position(intervals, tau) - edges[k]) / width
+        gather.add(time, left, 1 - along).add(time, right, along)
+        for h in length:
+            gather.add(h, left, -mesh.widths[intervals] / width).add(h, right, mesh.widths[intervals] / width)
+
+    def _add_ends(self) -> None:
+        problem, duals = self.problem, self.start.duals
+        multipliers = duals.ends if duals else np.zeros(len(self.scales.ends))
+        self.end_rows = self.program.rows.add(multipliers, problem.end_rows.lower, 0, self.scales.ends)
+        points, nodes = tap_places(problem, self.mesh)
+        taps = np.hstack([self.x[points], self.u[nodes]]).ravel()
+        block = self.program.use(problem.ends, 1)
+        block.gather.add(
+            block.inputs, np.concatenate([taps, self.constants, self.anchors[self.event_anchors]])
+        )
+        block.scatter.add(self.end_rows, block.outputs)
+
+    def _add_dynamics(self, nodes: Block) -> None:
+        problem, mesh, duals = self.problem, self.mesh, self.start.duals
+        weights = mesh.weights[:, None]
+        multipliers = -weights * duals.costates if duals else np.zeros((len(weights), problem.nx))
+        self.defects = self.program.rows.add(multipliers, 0, 0, self.scales.z[problem.x])
+        nodes.scatter.add(self.defects, nodes.outputs[:, problem.x], -1.0)
+        for scheme, _, group, points in mesh.groups():
+            rows, columns = self.defects[group][:, :, None], self.x[points][:, None]
+            self.program.linear.add(rows, columns, scheme.differences[:, :, None])
+        ends, integrals = np.nonzero(problem.integral_weights)
+        factors = weights * problem.integral_weights[ends, integrals]
+        nodes.scatter.add(self.end_rows[ends], nodes.outputs[:, problem.nx + integrals], factors)
+
+    def _add_path_constraints(self, nodes: Block) -> None:
+        problem, duals = self.problem, self.start.duals
+        self.active = problem.active(self.start.z) != 0
+        at, which = np.nonzero(self.active)
+        multipliers = duals.path[at, which] if duals else np.zeros(len(at))
+        self.path_rows = self._path_rows(multipliers, which)
+        nodes.scatter.add(self.path_rows, nodes.outputs[at, problem.nx + problem.nq + which])
+        self.constraint_of_row = dict(zip(self.path_rows.tolist(), which.tolist(), strict=True))
+
+    def _path_rows(self, multipliers: Array, which: Integers) -> Integers:
+        return self.program.rows.add(
+            multipliers, self.problem.path_rows.lower[which], 0, self.scales.path[which]
+        )
+
+    def _add_edge_constraints(self) -> None:
+        """A constraint on the states alone also holds at the end of a stage that has no node."""
+        problem, mesh, start = self.problem, self.mesh, self.start
+        pure = np.flatnonzero(~problem.mixed)
+        if not len(pure):
+            return
+        inner = mesh.stage_starts[1:-1]
+        jumps = np.array([bool(phase.jumps) for phase in problem.model.phases] or [False])
+        unbroken = ~(jumps[mesh.phases[inner - 1]] & (mesh.phases[inner - 1] < mesh.phases[inner]))[:, None]
+        if problem.discrete:
+            intervals, tau = mesh.stage_starts[1:] - 1, np.ones(len(inner) + 1)
+            points, covered = mesh.node_points[intervals], np.pad(unbroken, ((0, 1), (0, 0)))
+        else:
+            intervals, tau = mesh.stage_starts[:-1], np.zeros(len(inner) + 1)
+            covered = np.pad(unbroken & self.active[mesh.last_nodes[inner - 1]][:, pure], ((1, 0), (0, 0)))
+            points = mesh.start_points[intervals]
+        nodes = mesh.first_nodes[intervals]
+        z = start.inputs(start.x[points], start.u[nodes], intervals, tau)
+        at, which = np.nonzero((problem.active(z)[:, pure] != 0) & ~covered)
+        block = self.program.use(problem.edge, len(intervals))
+        self._gather(block, points, nodes, intervals, tau)
+        rows = self._path_rows(np.zeros(len(at)), pure[which])
+        block.scatter.add(rows, block.outputs[at, which])
+        self.constraint_of_row |= dict(zip(rows.tolist(), pure[which].tolist(), strict=True))
+
+    def _add_order(self) -> None:
+        rows = self.program.rows.add(np.zeros(len(self.anchors) - 1), 0, np.inf, self.scales.time)
+        self.program.linear.add(rows, self.anchors[1:]).add(rows, self.anchors[:-1], -1.0)
+
+    def _add_smoothing(self) -> None:
+        """Price the two highest modes of a control that has no curvature of its own.
+
+        Such a control would chatter on a singular arc, to profit from the quadrature's error. The price
+        vanishes as the mesh resolves the control, and what is left of it counts as error.
+        """
+        problem, mesh = self.problem, self.mesh
+        rough = problem.affine & (mesh.pins == 0) & (mesh.degrees[:, None] > 2)
+        self.roughness = block = self.program.use(_square(), 2 * int(rough.sum()))
+        block.scatter.add(self.end_rows[0], block.outputs, self.scales.objective)
+        inputs = block.inputs.reshape(-1, 2, 1)
+        share = self.start.lengths / (self.start.duration or 1)
+        for scheme, intervals, nodes, _ in mesh.groups():
+            k, control = np.nonzero(rough[intervals])
+            factors = np.sqrt(_SMOOTHING * share[intervals[k]]) / self.scales.z[problem.u][control]
+            columns = self.u[nodes[k], control[:, None]][:, None]
+            block.gather.add(inputs[: len(k)], columns, factors[:, None, None] * scheme.node_modes[-2:])
+            inputs = inputs[len(k) :]
+
+    def _path(self, result: Result) -> Path:
+        mesh, values, multipliers = self.mesh, result.values, result.multipliers
+        anchor_times = np.maximum.accumulate(values[self.anchors])
+        times = anchor_times[self.event_anchors]
+        if len(anchor_times) > len(times):
+            reached = np.interp(mesh.edges[:-1], mesh.edges[mesh.anchors], anchor_times) - times[mesh.stages]
+            durations = np.diff(times)[mesh.stages]
+            along = np.divide(reached, durations, out=mesh.edges[:-1] - mesh.stages, where=durations > 0)
+            mesh = replace(mesh, edges=np.append(mesh.stages + along, mesh.edges[-1]))
+        path = np.zeros(self.active.shape)
+        path[self.active] = multipliers[self.path_rows]
+        duals = Duals(
+            -multipliers[self.defects] / mesh.weights[:, None],
+            path,
+            result.bound_multipliers[self.x[mesh.node_points]],
+            multipliers[self.end_rows],
+        )
+        return Path(self.problem, mesh, times, values[self.x], values[self.u], values[self.constants], duals)
+
+
+@cache
+def _square() -> Element:
+    value = ca.SX.sym("value")
+    return Element(value, value**2)
