@@ -1,0 +1,229 @@
+"""What a constant feedback costs for ever, counting only the modes that the cost can see."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ocdsl.methods.riccati.stage import Noise, Stage, cleaned, definite, speed, symmetric
+from ocdsl.model.expr import Array
+
+MOST_DOUBLINGS = 48  # a mode that has not decayed by then is at rest, to rounding
+_SEEN = 1e-10  # of the terms that cancel in it, for a direction to count as new
+
+
+class Diverges(Exception):
+    """A mode that the cost sees does not decay. `state` takes a large part in it."""
+
+    def __init__(self, state: int | None = None) -> None:
+        self.state = state
+
+
+class Drifts(Diverges):
+    """The same, for a term of the cost that is linear in the states."""
+
+
+def observed(rows: Array, sizes: Array, matrix: Array, matrix_sizes: Array) -> Array:
+    """Orthonormal rows that span `rows`, and their products with all the powers of the matrix.
+
+    Each entry is judged against the terms that cancel in it, so the result does not depend on units.
+    """
+    n = len(matrix)
+    basis, magnitudes, count = np.zeros((n, n)), np.zeros((n, n)), 0
+    pending = deque(zip(rows, sizes, strict=True))
+    while pending and count < n:
+        row, size = pending.popleft()
+        known = basis[:count]
+        for _ in range(2):
+            row = row - (known @ row) @ known
+        size = size + (magnitudes[:count] @ size) @ magnitudes[:count]
+        if (abs(row) > _SEEN * size).any():
+            row = cleaned(row, size, 1e-14)
+            basis[count] = row = row / np.linalg.norm(row)
+            magnitudes[count] = abs(row)
+            pending.append((row @ matrix, magnitudes[count] @ matrix_sizes))
+            count += 1
+    return basis[:count] if count < n else np.eye(n)
+
+
+def slowest(matrix: Array, discrete: bool) -> Array:
+    """The mode that decays least."""
+    rates, modes = np.linalg.eig(matrix)
+    mode: Array = modes[:, (abs(rates) if discrete else rates.real).argmax()]
+    return mode
+
+
+def quadratic_part(stage: Stage) -> Stage:
+    """Without the affine terms. Its z is x alone, and it has no additive noise."""
+    n, noise = stage.size - 1, stage.noise
+    kept = np.arange(stage.cost.shape[-1]) != n
+    noise = Noise(np.zeros((n, n)), noise.moved[:, :n], noise.slopes[:, kept], noise.correlation)
+    return Stage(stage.discrete, stage.dynamics[:n, kept], stage.cost[np.ix_(kept, kept)], noise)
+
+
+class _Lyapunov:
+    """Solves A'X + XA + W = 0 or X = A'XA + W for a stable A, by repeated squaring (Smith 1968)."""
+
+    def __init__(self, matrix: Array, discrete: bool) -> None:
+        self._entry: Array | None = None
+        if not discrete and len(matrix):  # the Cayley transform
+            shift, one = _cayley_shift(matrix), np.eye(len(matrix))
+            inverse = np.linalg.inv(shift * one - matrix)
+            self._entry, matrix = np.sqrt(2 * shift) * inverse, 2 * shift * inverse - one
+        self._powers = []
+        while not abs(matrix).max(initial=0) < 1e-9 or speed(matrix) > 1e-9:
+            if len(self._powers) == MOST_DOUBLINGS or not np.isfinite(matrix).all():
+                raise Diverges
+            self._powers.append(matrix)
+            matrix = matrix @ matrix
+        self._powers.append(matrix)
+
+    def __call__(self, weight: Array) -> Array:
+        total = weight if self._entry is None else self._entry.T @ weight @ self._entry
+        for power in self._powers:
+            total = total + power.T @ total @ power
+        return symmetric(total)
+
+
+def _cayley_shift(matrix: Array) -> float:
+    """Among the eigenvalues' moduli, and unlikely to be one of them."""
+    if not (fastest := speed(matrix)):
+        raise Diverges
+    return fastest / np.pi
+
+
+class Loop:
+    """A stage under a constant feedback, with its discount taken into the dynamics."""
+
+    def __init__(self, stage: Stage, gain: Array) -> None:
+        self.stage, self.sizes = stage.closed(gain), stage.absolute().closed(abs(gain))
+        self._part, self._part_sizes = quadratic_part(self.stage), quadratic_part(self.sizes)
+
+    def residual(self, cost: Array, value: Array) -> Array:
+        """Zero if `value` is what `cost` adds up to."""
+        return replace(self.stage, cost=cost).hamiltonian(value) - self.stage.discrete * value
+
+    def _residual_sizes(self, sizes: Array, value: Array) -> Array:
+        return replace(self.sizes, cost=sizes).hamiltonian(abs(value)) + self.stage.discrete * abs(value)
+
+    @cached_property
+    def _whole(self) -> Callable[[Array], Array] | None:
+        try:
+            return self._solver(None)
+        except Diverges:
+            return None
+
+    def solver(self, cost: Array, sizes: Array) -> Callable[[Array], Array]:
+        """For the quadratic parts of costs that see no more than this one does. Raises Diverges."""
+        if self._whole:
+            return self._whole
+        rows, row_sizes, count = cost[:-1, :-1], sizes[:-1, :-1], -1
+        part, part_sizes = self._part, self._part_sizes
+        while len(basis := observed(rows, row_sizes, part.dynamics, part_sizes.dynamics)) > count:
+            count = len(basis)
+            rows = np.vstack([basis, part.noise.curvature(basis.T @ basis)])
+            row_sizes = np.vstack([abs(basis), part_sizes.noise.curvature(abs(basis.T) @ abs(basis))])
+        solve = self._solver(basis)
+        return lambda weight: basis.T @ solve(basis @ weight @ basis.T) @ basis
+
+    def _solver(self, basis: Array | None) -> Callable[[Array], Array]:
+        part = self._part
+        matrix = part.dynamics if basis is None else basis @ part.dynamics @ basis.T
+        try:
+            plain = _Lyapunov(matrix, part.discrete)
+        except Diverges:
+            raise Diverges(
+                None if basis is None else int(abs(slowest(matrix, part.discrete) @ basis).argmax())
+            ) from None
+        if not part.noise.multiplicative or not len(matrix):
+            return plain
+        noise = part.noise
+        if basis is not None:
+            noise = replace(noise, moved=noise.moved @ basis.T, slopes=noise.slopes @ basis.T)
+
+        def solve(weight: Array) -> Array:
+            return _fixed_point(lambda value: plain(noise.curvature(value)), plain(weight))
+
+        # The mean square decays if and only if a definite cost adds up to a definite value.
+        if not definite(solve(np.eye(len(matrix))), 0):
+            raise Diverges
+        return solve
+
+    def completed(self, cost: Array, sizes: Array, quadratic: Array) -> tuple[Array, float]:
+        """The value with this quadratic part, and the cost per unit time that no constant can account for.
+
+        Without a discount, the constant makes the value's mean zero in the long run.
+        """
+        value, rate = self._with_linear_part(cost, sizes, quadratic)
+        corner = self.stage.dynamics[-1, -1]
+        if discount := 1 - corner**2 if self.stage.discrete else -2 * corner:
+            value[-1, -1] = rate / discount
+            return value, 0.0
+        moves = self.stage.dynamics[:-1, -1].any() or self.stage.noise.slopes[:, -1].any()
+        if moves or self.stage.noise.covariance.any():
+            twice = self.solver(value, abs(value))(quadratic)
+            value[-1, -1] = -self._with_linear_part(value, abs(value), twice)[1]
+        return value, rate
+
+    def _with_linear_part(self, cost: Array, sizes: Array, quadratic: Array) -> tuple[Array, float]:
+        value, discrete = np.pad(quadratic, (0, 1)), self.stage.discrete
+        forcing, forcing_sizes = (
+            self.residual(cost, value)[:-1, -1],
+            self._residual_sizes(sizes, value)[:-1, -1],
+        )
+        if forcing.any():
+            basis, corner = np.eye(len(forcing)), self.stage.dynamics[-1, -1]
+            if not self._whole:
+                basis = observed(
+                    forcing[None], forcing_sizes[None], self._part.dynamics, self._part_sizes.dynamics
+                )
+            matrix, one = basis @ self._part.dynamics @ basis.T, np.eye(len(basis))
+            matrix = corner * matrix if discrete else matrix + corner * one
+            if not self._whole:
+                try:
+                    _Lyapunov(matrix, discrete)
+                except Diverges:
+                    raise Drifts(int(abs(slowest(matrix, discrete) @ basis).argmax())) from None
+            value[:-1, -1] = value[-1, :-1] = (
+                np.linalg.solve(discrete * one - matrix.T, basis @ forcing) @ basis
+            )
+        rate = self.residual(cost, value)[-1, -1]
+        return value, float(rate)
+
+    def rate_size(self, sizes: Array, value: Array) -> float:
+        """Of the terms that make up the cost per unit time."""
+        value = value.copy()
+        value[-1, -1] = 0
+        return float(self._residual_sizes(sizes, value)[-1, -1])
+
+
+def _fixed_point(linear: Callable[[Array], Array], offset: Array) -> Array:
+    """X = offset + linear(X), by GMRES (Saad and Schultz 1986), in units that make X's diagonal alike."""
+    if not offset.any():
+        return offset
+    roots = np.sqrt(abs(offset).diagonal() + abs(linear(offset)).diagonal())
+    roots = np.where(roots > 1e-12 * roots.max(), roots, roots.max() or 1)
+    units = roots * roots[:, None]
+    most = min(len(offset) * (len(offset) + 1) // 2, 200, 30_000_000 // offset.size)
+    length = np.linalg.norm(offset / units)
+    basis, hessenberg = np.zeros((most + 1, offset.size)), np.zeros((most + 1, most))
+    basis[0] = (offset / units).ravel() / length
+    for k in range(1, most + 1):
+        new = basis[k - 1] - (linear(basis[k - 1].reshape(offset.shape) * units) / units).ravel()
+        for _ in range(2):
+            hessenberg[:k, k - 1] += (shares := basis[:k] @ new)
+            new = new - shares @ basis[:k]
+        hessenberg[k, k - 1] = np.linalg.norm(new)
+        if not np.isfinite(hessenberg).all():
+            raise Diverges
+        target = np.eye(k + 1)[0]
+        weights = np.linalg.lstsq(hessenberg[: k + 1, :k], target)[0]
+        missed = np.linalg.norm(hessenberg[: k + 1, :k] @ weights - target)
+        if missed < 1e-14 * abs(weights).max() or hessenberg[k, k - 1] < 1e-15:
+            break
+        basis[k] = new / hessenberg[k, k - 1]
+    if missed > 1e-4 or abs(weights).max() > 1e12:
+        raise Diverges
+    return symmetric((length * weights @ basis[:k]).reshape(offset.shape) * units)

@@ -1,0 +1,177 @@
+"""Adaptive Radau collocation for matrix equations whose stiff part is MX + XM', or MX for a column.
+
+A step's values at the nodes are a polynomial, accurate throughout the step. Newton's iteration works in the
+eigenvectors of M, so that it costs matrix products and never meets the n² by n² Jacobian.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.polynomial import chebyshev, legendre
+from numpy.typing import NDArray
+
+from ocdsl.methods.riccati.stage import speed, symmetric
+from ocdsl.model.expr import Array
+from ocdsl.results.policies import lagrange
+
+STAGES = 9
+_Complex = NDArray[np.complex128]
+_Step = TypeVar("_Step")
+
+
+def integrals(nodes: Array, ends: Array) -> Array:
+    """The weights, one row an end, that integrate from 0 the polynomial through values at the nodes."""
+    points, weights = legendre.leggauss(len(nodes))
+    return np.array([end * weights / 2 @ lagrange(nodes, end * (points + 1) / 2) for end in ends])
+
+
+# The start, then the stages.
+NODES = np.array([0, *(np.sort(legendre.legroots([0] * (STAGES - 1) + [-1, 1]).real)[:-1] + 1) / 2, 1])
+_INTEGRALS = integrals(NODES[1:], NODES[1:])
+WEIGHTS = np.append(0, _INTEGRALS[-1])
+# Of each conjugate pair of the tableau's eigenvalues, one does the work of both.
+_values, _vectors = np.linalg.eig(_INTEGRALS)
+_KEPT = _values.imag >= 0
+_POLES, _INTO = _values[_KEPT], np.linalg.inv(_vectors)[_KEPT]
+_OUT_OF = (_vectors * np.where(_values.imag > 0, 2, 1))[:, _KEPT]
+
+
+class Stalled(Exception):
+    """No step is short enough, at this fraction of the way."""
+
+    def __init__(self, position: float) -> None:
+        self.position = position
+
+
+def tail_weights(nodes: Array) -> Array:
+    """They give the last two Chebyshev coefficients of the polynomial through values at the nodes."""
+    weights: Array = np.linalg.inv(chebyshev.chebvander(2 * nodes - 1, len(nodes) - 1))[-2:]
+    return weights * [[0.1], [1]]  # the last but one counts only in case the last vanishes by symmetry
+
+
+TAIL = tail_weights(NODES)
+
+
+def mixed(weights: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Linear combinations along the first axis."""
+    result: NDArray[Any] = weights @ values.reshape(len(values), -1)
+    return result.reshape(*weights.shape[:-1], *values.shape[1:])
+
+
+def tail(weights: Array, values: Array) -> Array:
+    """An estimate of the error of the polynomial through the values."""
+    result: Array = abs(mixed(weights, values)).max(axis=0)
+    return result
+
+
+def march(attempt: Callable[[float, float], tuple[float, _Step | None]], first: float) -> Iterator[_Step]:
+    """The steps from 0 to 1. `attempt(position, size)` gives an error, which may be at most 1, and the step.
+
+    Sizes are powers of two, so positions are exact. `first` is a guess at the first size.
+    """
+    position, size = 0.0, 2.0 ** math.floor(math.log2(min(1, max(first, 1e-60))))
+    while position < 1:
+        error, step = attempt(position, size)
+        if step is None or not error <= 1:
+            size /= 2 if error < 2**STAGES else 4
+            if size < max(position * 2**-44, 1e-80):
+                raise Stalled(position)
+            continue
+        yield step
+        position += size
+        if error < 2.0 ** (1 - STAGES) and position % (2 * size) == 0:
+            size *= 2
+
+
+class Collocation:
+    """Takes steps, and keeps the eigenvectors of M while they serve."""
+
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self._basis: tuple[Array, _Complex, _Complex, _Complex] | None = None
+
+    def step(
+        self, start: Array, h: float, rate: Callable[[Array], Array], m: Array, scale: "Scale", wary: bool
+    ) -> Array | None:
+        """The values at NODES, or None. `rate` takes a value at each of them.
+
+        The stages leave out the start, so they would miss a coefficient's peak there, unless `wary`.
+        """
+        values = np.repeat(start[None], len(NODES), axis=0)
+        solve, last = self._preconditioner(m, h, start.shape[1] > 1), math.inf
+        for iteration in range(40):
+            rates = rate(values)
+            if not iteration:
+                unseen = h * tail(TAIL, rates) if wary else 0
+            change = solve(start + h * mixed(_INTEGRALS, rates[1:]) - values[1:])
+            values[1:] += change
+            size = (abs(change).max(axis=0) / scale(values)).max() / self.tolerance
+            rounding = last / 2 < size < 0.1
+            if size < 1e-3 or rounding:
+                return None if wary and (unseen > self.tolerance * scale(values)).any() else values
+            if not np.isfinite(size) or (iteration > 5 and size > last):
+                break
+            last = size
+        return None
+
+    def _preconditioner(self, m: Array, h: float, square: bool) -> Callable[[Array], Array]:
+        # A short step converges without one, in more iterations; for a large matrix that is cheaper.
+        if h * speed(m) * (1 + square) < (4 if len(m) > 20 else 0.1):
+            return lambda residual: residual
+        if self._basis is None or len(m) <= 20 or h * speed(m - self._basis[0]) > 0.3:
+            self._basis = _diagonalized(m, h)
+        if self._basis is None:
+            return lambda residual: residual
+        _, rates, vectors, inverse = self._basis
+        factors = 1 / (1 - h * _POLES[:, None, None] * (rates[:, None] + (rates if square else 0)))
+
+        def solve(residual: Array) -> Array:
+            inner = inverse @ mixed(_INTO, residual)
+            if not square:
+                return np.array(mixed(_OUT_OF, vectors @ (inner * factors)).real)
+            return symmetric(mixed(_OUT_OF, vectors @ (inner @ inverse.T * factors) @ vectors.T).real)
+
+        return solve
+
+
+def _diagonalized(m: Array, h: float) -> tuple[Array, _Complex, _Complex, _Complex] | None:
+    """Of M, or else of a neighbour whose repeated eigenvalues are pulled apart."""
+    for shift in (0, 0.3 / h):
+        try:
+            rates, vectors = np.linalg.eig(m - np.diag(np.linspace(0, shift, len(m))))
+            inverse = np.linalg.inv(vectors)
+        except np.linalg.LinAlgError:
+            continue
+        if (abs(inverse.T) * abs(vectors)).sum(axis=0).max() < 1e6:
+            return m, rates.astype(complex), vectors.astype(complex), inverse.astype(complex)
+    return None
+
+
+class Scale:
+    """What each entry's error is measured against: its own size, unless that is negligible.
+
+    `units` are typical sizes of the entries of z, for a value; or their reciprocals, for moments.
+    """
+
+    def __init__(self, units: Array, floor: float, memory: float) -> None:
+        self._units, self._floor, self._memory = units, floor, memory
+        self._least = 1e-250
+
+    def __call__(self, values: Array) -> Array:
+        sizes = abs(values).max(axis=0)
+        if sizes.shape[1] == 1:
+            return sizes + self._negligible(sizes * self._units[:, None]) / self._units[:, None]
+        negligible = self._negligible(sizes * self._units * self._units[:, None])
+        roots = np.sqrt(sizes.diagonal() + negligible / self._units**2)
+        result: Array = sizes + roots * roots[:, None]
+        return result
+
+    def _negligible(self, sizes: Array) -> float:
+        return max(self._floor * float(sizes.max()), self._least)
+
+    def remember(self, value: Array) -> None:
+        """So that a decay towards zero is not followed for ever."""
+        sizes = abs(value * self._units[:, None] * (self._units if value.shape[1] > 1 else 1))
+        self._least = max(self._least, self._memory * float(sizes.max()))

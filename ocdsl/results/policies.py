@@ -1,0 +1,93 @@
+"""The feedback and the value of a linear-quadratic problem."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from ocdsl.model.errors import ProblemError
+from ocdsl.model.expr import Array
+from ocdsl.results.solution import StateFunction
+
+
+def lagrange(nodes: Array, points: Array) -> Array:
+    """The weights, one row a point, that interpolate values at the nodes by a polynomial."""
+    same = np.eye(len(nodes), dtype=bool)
+    ratios = (points[:, None, None] - nodes) / np.where(same, 1, nodes[:, None] - nodes)
+    return np.where(same, 1, ratios).prod(axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """A matrix that is a polynomial in time on each panel, and acts on `(x - centre, 1)`.
+
+    A time on an edge belongs to the later panel. With one node, the matrix is constant on each panel.
+    """
+
+    edges: Array  # rising; the last may be infinite
+    nodes: Array  # fractions of a panel
+    matrices: Array  # at (panel, node)
+    centre: Array
+
+    def panels(self, t: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Each panel that holds some of these times, with their positions in `t` and their weights."""
+        first, last = self.edges[0], self.edges[-1]
+        slack = 1e-12 * max(abs(first), abs(last) if np.isfinite(last) else 0)
+        if (outside := ~((first - slack <= t) & (t <= last + slack))).any():
+            raise ProblemError(f"t = {t[outside][0]:g} is outside the times covered, {first:g} to {last:g}")
+        which = np.searchsorted(self.edges[1:-1], t, side="right")
+        order = np.argsort(which, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(which[order])) + 1) if len(t) else ():
+            panel = int(which[rows[0]])
+            left, width = self.edges[panel], self.edges[panel + 1] - self.edges[panel]
+            fractions = (t[rows] - left) / width if 0 < width < np.inf else np.ones(len(rows))
+            yield panel, rows, lagrange(self.nodes, fractions)
+
+    def until(self, time: float) -> Self:
+        """Without the later times."""
+        panel = int(np.searchsorted(self.edges[1:-1], time, side="right"))
+        left, right = self.edges[panel : panel + 2]
+        weights = lagrange(self.nodes, self.nodes * (time - left) / (right - left))
+        matrices = np.concatenate([self.matrices[:panel], [np.tensordot(weights, self.matrices[panel], 1)]])
+        return replace(self, edges=np.append(self.edges[: panel + 1], time), matrices=matrices)
+
+    def lifted(self, x: Array) -> Array:
+        return np.column_stack([x - self.centre, np.ones(len(x))])
+
+    def applied(self, t: Array, x: Array) -> Array:
+        z = self.lifted(x)
+        result = np.zeros((len(t), self.matrices.shape[2]))
+        for panel, rows, weights in self.panels(t):
+            for weight, matrix in zip(weights.T, self.matrices[panel], strict=True):
+                result[rows] += weight[:, None] * (z[rows] @ matrix.T)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class AffineFeedback(Schedule, StateFunction):
+    kind: ClassVar[str] = "affine_feedback"
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        return self.applied(t, x)
+
+
+@dataclass(frozen=True, eq=False)
+class QuadraticValue(Schedule, StateFunction):
+    """The matrix's quadratic form.
+
+    Far from the end of a long discrete horizon only the constant changes, so one panel holds all those
+    steps: it has the value at the last of them, and each earlier one adds `step_cost`.
+    """
+
+    kind: ClassVar[str] = "quadratic_value"
+    step_cost: Array
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        value: Array = (self.applied(t, x) * self.lifted(x)).sum(axis=1)
+        if self.step_cost:
+            value += self.step_cost * np.maximum(self.edges[1] - 1 - t, 0)
+        return value
+
+    def gradient(self, t: Array, x: Array) -> Array:
+        return 2 * self.applied(t, x)[:, :-1]
