@@ -1,0 +1,78 @@
+"""The Bellman equation, in discrete time."""
+
+import sympy as sp
+
+from ocdsl.derive.structure import Feature, Unfit, cost
+from ocdsl.derive.symbolic.algebra import size
+from ocdsl.derive.symbolic.notation import Applied, Expectation, Minimum, Word
+from ocdsl.derive.symbolic.page import Page, joined, written
+from ocdsl.derive.symbolic.programme import Programme, admit_additive, write_law
+from ocdsl.derive.symbolic.scope import Scope
+from ocdsl.lowering.sympy import FEW, Sym, Where
+from ocdsl.model.calculus import degree, partial
+from ocdsl.model.expr import Expr
+from ocdsl.model.functionals import functionals
+from ocdsl.model.graph import ZERO, apply, substitute, symbol
+
+_LONG_STEP = 24  # a longer next state gets a line of its own
+
+
+def bellman(page: Page) -> None:
+    scope, model = page.scope, page.scope.model
+    admit_additive(scope, Feature.CONTINUOUS_TIME, also=(Feature.KL,))
+    programme = Programme(scope, cost(model))
+    for phase in page.phases():
+        page.section("Bellman equation")
+        if phase == 0:
+            programme.introduce(page)
+        _write_equation(page, programme, phase)
+        for noise in scope.noises:
+            write_law(page, noise.symbol, noise.law)
+        programme.write_limits(page, phase)
+    programme.write_boundary(page, programme.cost_to_go())
+
+
+def _write_equation(page: Page, programme: Programme, phase: int) -> None:
+    scope, model, lower = page.scope, page.scope.model, page.scope.lower
+    j = programme.cost_to_go().symbol
+    rates = {state.symbol: state.dynamics[phase].rate for state in model.states}
+    short = {x: written(scope, rate) for x, rate in rates.items() if x.size <= FEW}
+    short = {x: step for x, step in short.items() if size(step) <= _LONG_STEP}
+    following = [short[x] if x in short else Applied(Word("next"), lower.array(x)) for x in rates]
+    running, price = _without_divergence(scope, programme.running)
+    right = lower(running) + lower(apply("exp", -programme.discount)) * programme.applied(
+        j, scope.t + 1, following
+    )
+    noises = [lower.array(noise.symbol) for noise in scope.noises]
+    if price is not None:
+        right = -price * sp.log(Expectation(sp.exp(-right / price), *noises))
+    elif noises:
+        right = Expectation(right, *noises)
+    if model.stop and model.stop.condition.mentions("control"):
+        right = Where(scope.condition(model.stop.condition), lower(programme.terminal), right)
+    right = Minimum(right, *map(lower.array, model.u)) if model.controls else right
+    page.keep(
+        "bellman", page.equate(programme.applied(j) + (programme.mean if programme.average else 0), right)
+    )
+    for x in (x for x in rates if x not in short):
+        for (element, step), ranges in scope.elements(x, rates[x]):
+            page.equate(Applied(Word("next"), element), step, ranges)
+    if price is not None:
+        page.say("The best law of ", *joined(noises), " is the one below, weighted by the exponential above.")
+
+
+def _without_divergence(scope: Scope, running: Expr) -> tuple[Expr, Sym | None]:
+    """The cost without its `kl` terms, and their one price."""
+    chosen = {f: symbol(f"kl {f.args[0].name}", "auxiliary") for f in functionals(running)}
+    if not chosen:
+        return running, None
+    assert scope.model.objective is not None
+    where = scope.model.objective.span
+    plain = substitute(running, chosen)
+    prices = {partial(plain, s) for s in chosen.values()}
+    price = prices.pop()
+    if prices or degree(plain, chosen.values()) > 1 or not price.constant or not scope.model.value(price) > 0:
+        raise Unfit(where, "the 'kl' terms do not have one constant, positive price")
+    if {f.args[0] for f in chosen} != {noise.symbol for noise in scope.noises}:
+        raise Unfit(where, "the law of one noise is chosen and that of another is not")
+    return substitute(plain, dict.fromkeys(chosen.values(), ZERO)), scope.lower(price)
