@@ -39,7 +39,7 @@ def describe(solution: Solution) -> str:
     figures = {name: value for name, value in solution.diagnostics.items() if _is_brief(value)}
     rows.append(
         (
-            "checks",
+            "details",
             ", ".join(
                 f"{name}={_listed(value, 3 if np.ndim(value) == 0 else 7)}" for name, value in figures.items()
             ),
@@ -82,7 +82,7 @@ def _is_brief(value: object) -> bool:
 
 
 def _table(solution: Solution) -> str:
-    """The path at a few evenly spaced times, with the controls kept in view."""
+    """The path at a few of its times, with the controls kept in view."""
     t = solution.t
     if not len(t) or not solution.trajectory:
         return ""
@@ -95,9 +95,8 @@ def _table(solution: Solution) -> str:
     )
     shown = states[: _COLUMNS - min(len(controls), 2)]
     shown += controls[: _COLUMNS - len(shown)]
-    times = np.linspace(t[0], t[-1], _ROWS)
-    times = np.unique(np.round(times)) if solution.discrete else times
-    columns = [("t", times)] + [(name, np.interp(times, t, values)) for name, values in shown]
+    rows = np.unique([np.argmin(abs(t - time)) for time in np.linspace(t[0], t[-1], _ROWS)])
+    columns = [(name, values[rows]) for name, values in [("t", t), *shown]]
     cells = [[name, *_column(values)] for name, values in columns]
     widths = [max(9, *map(len, column)) + 2 for column in cells]
     lines = ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)]
@@ -106,7 +105,7 @@ def _table(solution: Solution) -> str:
 
 
 def _column(values: ArrayLike) -> list[str]:
-    """Four digits of the largest entry: the table is a sketch, interpolated along the path."""
+    """Rounded to four digits of the largest entry."""
     largest = np.max(np.abs(np.nan_to_num(values, posinf=0, neginf=0)))
     place = 3 - math.floor(math.log10(largest or 1))
     return ["" if math.isnan(x) else f"{round(x, place) + 0.0:.6g}" for x in np.ravel(values).tolist()]
