@@ -32,17 +32,21 @@ class Accuracy:
     def error(self) -> float:
         return float(self.infeasibility.sum() + self.shortfall.sum())
 
-    def excess(self, tol: float, size: float) -> Array:
-        """The factor by which each interval misses its share of the tolerance."""
-        budget = tol * size / 5
-        worth = (self.infeasibility + self.shortfall) / budget
-        share = worth * np.count_nonzero(worth > 0.3 / len(worth)) / 0.7 if self.error > budget else worth
-        local = [
+    def roughness(self, tol: float) -> Array:
+        """The factor by which the path itself misses the tolerance in each interval."""
+        parts = [
             self.departure / (5 * tol),
             self.violation / (2 * tol),
             self.costate_defect / (tol**0.5 / 10),
         ]
-        return np.asarray(np.max([share, *local], axis=0))
+        return np.asarray(np.max(parts, axis=0))
+
+    def excess(self, tol: float, size: float) -> Array:
+        """The same, or the factor by which the interval exceeds its share of the objective's error."""
+        budget = tol * size / 5
+        worth = (self.infeasibility + self.shortfall) / budget
+        share = worth * np.count_nonzero(worth > 0.3 / len(worth)) / 0.7 if self.error > budget else worth
+        return np.maximum(share, self.roughness(tol))
 
 
 def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamiltonian) -> Accuracy:
@@ -63,6 +67,10 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     z = path.inputs(mesh.interpolate(path.x, intervals, tau), path.controls(intervals, tau), intervals, tau)
     weights = hamiltonian.weights(path, mesh.interpolate(duals.costates, intervals, tau))
     shortfalls = hamiltonian.shortfall(z, weights, scales).reshape(len(mesh), -1)
+    # An active state constraint makes the costates jump from node to node, so no polynomial holds them.
+    jumping = constrained(path, scales)[:, ~np.pad(problem.mixed, (problem.nx, 0))].sum(axis=1)
+    jumping[mesh.last_nodes] = 0
+    shortfalls[mesh.by_interval(jumping) > 0] = 0
     last_weights = weights[samples :: samples + 1, : len(scale)]
     drift = abs(last_weights * scale * departures[:, -1]).sum(axis=1)
     z[:, problem.x] += (departures * scale).reshape(len(z), -1)[:, problem.x]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import unflatten
@@ -31,6 +32,16 @@ def controls(path: Path) -> Array:
     if problem.discrete:
         values[mesh.start_points] = path.u
     return np.clip(values, problem.lower[problem.u], problem.upper[problem.u])
+
+
+def costates(path: Path, hamiltonian: Hamiltonian) -> Array:
+    """At the points. A step's multiplier is the costate after it, so the first needs one step back."""
+    assert path.duals is not None
+    values = at_points(path, path.duals.costates)
+    if path.problem.discrete:
+        weights = hamiltonian.weights(path, path.duals.costates[:1], path.duals.path[:1])
+        values[0] += hamiltonian.state_slopes(path.z[:1], weights)[0]
+    return values
 
 
 def last_iterate(path: Path) -> Solution:

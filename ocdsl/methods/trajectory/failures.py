@@ -10,7 +10,6 @@ from ocdsl.methods.trajectory.fit import path_statements
 from ocdsl.methods.trajectory.formulation import PHASE
 from ocdsl.methods.trajectory.nlp import Element, at_rows
 from ocdsl.methods.trajectory.path import Path
-from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.methods.trajectory.transcription import Attempt
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import element_name, unflatten
@@ -29,8 +28,6 @@ def failure(attempt: Attempt) -> SolveError:
         return undefined(path)
     if _runs_away(attempt):
         return _unbounded(attempt)
-    if status == "Not_Enough_Degrees_Of_Freedom":
-        return unconverged(path, "there are more equations than the controls and variables can meet")
     if status == "Infeasible_Problem_Detected" or (
         status == "Restoration_Failed" and attempt.result.violations.max() > 1e-4
     ):
@@ -51,6 +48,23 @@ def unconverged(path: Path, message: str) -> SolveError:
     if kinks:
         hint = f"{_quoted(problem.model, _place(problem.model, kinks[0]))} is not smooth, which may be why"
     return SolveError("not converged", f"{message}; {hint}", last_iterate(path))
+
+
+def unresolved(path: Path, interval: int) -> SolveError:
+    check_continuity(path)
+    near = f"{path.problem.model.time.symbol.name} = {path.time(path.mesh.edges)[interval]:.4g}"
+    return unconverged(path, f"refining the mesh did not reach the tolerance, above all near {near}")
+
+
+def check_optimality(path: Path, promise: float, allowed: float) -> None:
+    """Raise if a path that has converged is known to be no optimum all the same."""
+    check_continuity(path)
+    if promise > allowed:
+        message = (
+            "the path is stationary but not optimal: other controls have a lower Hamiltonian, and no optimum "
+            "was found from them; a `guess` may help, or bounds on the controls"
+        )
+        raise SolveError("not optimal", message, last_iterate(path))
 
 
 def undefined(path: Path) -> SolveError:
@@ -80,12 +94,14 @@ def undefined(path: Path) -> SolveError:
     return SolveError("undefined", message, last_iterate(path))
 
 
-def check_continuity(path: Path, scales: Scales) -> None:
+def check_continuity(path: Path) -> None:
     """Refuse a path that crosses a jump in the dynamics or the running cost.
 
     The costates jump there too. The program's derivatives cannot see that, so its optimum is a false one.
     """
     problem, model, mesh = path.problem, path.problem.model, path.mesh
+    if problem.discrete:
+        return
     within = np.flatnonzero(np.diff(mesh.phases[mesh.intervals]) == 0)
     harmless = {"param", "time"} if all(problem.timeline.fixed) else {"param"}
     count = problem.nx + problem.nq

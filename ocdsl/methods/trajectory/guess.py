@@ -61,7 +61,7 @@ def _straight(problem: Formulation, mesh: Mesh, longer: float) -> tuple[Path, Fl
     if not any(line.fixed[1:]):
         times = times[0] + longer * (times - times[0])
     lower, upper = problem.lower, problem.upper
-    middle = np.where(np.isfinite(upper - lower), (lower + upper) / 2, np.clip(0, lower, upper))
+    middle = np.where(upper - lower < 1e9, (lower + upper) / 2, np.clip(0, lower, upper))
     neutral = np.where((lower < 0) & (upper > 0), 0, middle)
     variables = first_variables(model)
     constants = np.pad(variables, (0, len(neutral[problem.c]) - len(variables)))

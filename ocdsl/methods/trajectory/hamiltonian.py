@@ -48,7 +48,7 @@ class Hamiltonian:
     def _room(self, z: Array, scales: Scales) -> tuple[Array, Array]:
         """How far each control can go down, and up, by itself."""
         problem = self.problem
-        u, reach = z[:, problem.u], _REACH * scales.z[problem.u]
+        u, reach = z[:, problem.u], _REACH * scales.reach[problem.u]
         down, up = (
             np.maximum(problem.lower[problem.u] - u, -reach),
             np.minimum(problem.upper[problem.u] - u, reach),
@@ -78,7 +78,7 @@ class Hamiltonian:
         assert path.duals is not None
         count = problem.nx + problem.nq
         weights = self.weights(path, path.duals.costates)[:, :count]
-        reach = abs(path.u).max(axis=0) + _REACH * scales.z[problem.u]
+        reach = abs(path.u).max(axis=0) + _REACH * scales.reach[problem.u]
         bounded = np.isfinite(problem.upper - problem.lower)[problem.u]
         lower = np.where(bounded, problem.lower[problem.u], np.maximum(problem.lower[problem.u], -reach))
         upper = np.where(bounded, problem.upper[problem.u], np.minimum(problem.upper[problem.u], reach))

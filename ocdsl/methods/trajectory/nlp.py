@@ -122,6 +122,14 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Effort:
+    tolerance: float
+    iterations: int
+    barrier: float | None  # the first barrier parameter, for a start near the solution, multipliers too
+    bold: bool  # whether to take whole steps, with no line search
+
+
+@dataclass(frozen=True)
 class Result:
     """In the problem's own units. A multiplier is positive at an upper bound."""
 
@@ -146,29 +154,30 @@ class Program:
         self.blocks.append(Block(element, count))
         return self.blocks[-1]
 
-    def solve(self, tolerance: float, iterations: int, barrier: float | None) -> Result:
-        """With a first `barrier` parameter, the start is taken to be near the solution, multipliers too."""
+    def solve(self, effort: Effort) -> Result:
         scaled = _Scaled(self)
         if scaled.broken.any() or not len(scaled.free):
             return scaled.at_start()
         with quietly():
-            solver = scaled.solver(_options(tolerance, iterations, barrier))
-            found = solver(**scaled.bounds, **({} if barrier is None else scaled.multipliers()))
+            solver = scaled.solver(_options(effort))
+            found = solver(**scaled.bounds, **({} if effort.barrier is None else scaled.multipliers()))
         stats = solver.stats()
         status, history = stats["return_status"], stats.get("iterations", {})
         residual = max((history.get(key) or [np.inf])[-1] for key in ("inf_pr", "inf_du"))
-        if status in _CONVERGED or (status in _STALLED and residual < 100 * tolerance):
+        if status in _CONVERGED or (status in _STALLED and residual < 100 * effort.tolerance):
             status = ""
         parts = (found[key].full().ravel() for key in ("x", "g", "lam_x", "lam_g"))
         return scaled.result(status, max(0, len(history.get("mu", ())) - 1), *parts)
 
 
-def _options(tolerance: float, iterations: int, barrier: float | None) -> dict[str, Any]:
+def _options(effort: Effort) -> dict[str, Any]:
+    tolerance, barrier = effort.tolerance, effort.barrier
     options = {
         "print_level": 0,
         "sb": "yes",
         "option_file_name": "",
-        "max_iter": iterations,
+        "max_iter": effort.iterations,
+        "accept_every_trial_step": "yes" if effort.bold else "no",
         "tol": tolerance,
         "constr_viol_tol": 10 * tolerance,
         "compl_inf_tol": tolerance,
@@ -176,7 +185,7 @@ def _options(tolerance: float, iterations: int, barrier: float | None) -> dict[s
         "acceptable_constr_viol_tol": 100 * tolerance,
         "acceptable_iter": 5,
         "bound_relax_factor": min(tolerance, 1e-10),
-        "mu_strategy": "adaptive",
+        "mu_strategy": "monotone" if barrier is None else "adaptive",
         "mu_min": tolerance / 1000,
         "diverging_iterates_tol": 1e15,
         "check_derivatives_for_naninf": "yes",  # MUMPS can crash on a NaN
@@ -220,6 +229,9 @@ class _Scaled:
             "lbg": self.lower[self.kept],
             "ubg": self.upper[self.kept],
         }
+        equal = self.bounds["lbg"] == self.bounds["ubg"]
+        if equal.sum() > len(self.free):  # IPOPT would not even try, though the equations may agree
+            self.bounds["ubg"][equal] += 1e-12
 
     def _affine(self, entries: Entries, height: int, factors: Array) -> tuple[ca.DM, ca.DM]:
         """A map of the unknowns, with its rows multiplied by `factors`, as a map of the scaled free ones."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ocdsl.methods.trajectory.accuracy import constrained
+from ocdsl.methods.trajectory.accuracy import Accuracy, constrained
 from ocdsl.methods.trajectory.mesh import HIGHEST_DEGREE, USUAL_DEGREE, Flags, Mesh
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.scaling import Scales
@@ -31,7 +31,13 @@ def refined(path: Path, scales: Scales, excess: Array) -> Mesh:
 def enriched(mesh: Mesh) -> Mesh:
     """Finer everywhere, to see whether the objective still changes."""
     room = mesh.degrees + _RAISE <= HIGHEST_DEGREE
-    return mesh.divided(np.where(room, 1, 2), np.where(room, mesh.degrees + _RAISE, 8)).unpinned()
+    return mesh.divided(np.where(room, 1, 2), np.where(room, mesh.degrees + _RAISE, 8))
+
+
+def lacks_an_arc(path: Path, accuracy: Accuracy, tol: float, size: float) -> bool:
+    """Whether H wants a pinned control elsewhere, by more than the path's own roughness explains."""
+    saving = accuracy.shortfall[path.mesh.pins.any(axis=1)].sum() / size
+    return bool(saving > tol / 10 * max(1, accuracy.roughness(tol).max()) or accuracy.departure.max() > 1e-2)
 
 
 def _gain_per_degree(path: Path, scales: Scales) -> Array:

@@ -9,11 +9,13 @@ from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array
 
 _STEP = 0.1  # of a probe, relative to the scales
+_FAR = 2e3
 
 
 @dataclass(frozen=True)
 class Scales:
     z: Array  # of the states, the controls and the constants
+    first: Array  # the same, as the first guess showed them
     time: float
     path: Array  # of the path constraints
     ends: Array  # of the objective and the constraints that bind once
@@ -22,26 +24,30 @@ class Scales:
     def objective(self) -> float:
         return float(self.ends[0])
 
+    @property
+    def reach(self) -> Array:
+        """How far each may have to move, even if it has hardly moved so far."""
+        return np.maximum(self.z, self.first)
+
 
 def first_scales(guess: Path) -> Scales:
     """From what the guess and the bounds show, passed on through the dynamics to whatever shows nothing."""
     problem = guess.problem
     width = problem.upper - problem.lower
     z = _extents(guess)
-    # A guess of a control says little about its range, and bounds that are far apart may stand for none.
-    believed = np.isfinite(width) & ((z == 0) | (width < 1e3 * z)) & (width < 1e9)
+    # A guess of a control says little about its range, but bounds that are far apart may stand for none.
+    believed = width < _FAR * _propagated(guess, z)
     z[problem.u] = np.where(believed, width / 2, z)[problem.u]
     z = np.minimum(_propagated(guess, z), np.where(width > 0, width, np.inf))
-    return _measured(guess, z)
+    return _measured(guess, z, z)
 
 
-def rescaled(solution: Path, previous: Scales, first: Scales) -> Scales:
+def rescaled(solution: Path, previous: Scales) -> Scales:
     """From a solution. The objective's scale is now the size that the tolerance is relative to."""
-    extents = _extents(solution)
-    scales = _measured(solution, np.where(extents > 1e-7 * first.z, extents, previous.z))
-    ends = scales.ends.copy()
-    ends[0] = _objective_size(solution, scales)
-    return replace(scales, ends=ends)
+    extents, first = _extents(solution), previous.first
+    z = np.where(extents > 1e-9 * first, np.maximum(extents, 1e-5 * first), previous.z)  # less is only noise
+    scales = _measured(solution, z, first)
+    return replace(scales, ends=np.append(_objective_size(solution, scales), scales.ends[1:]))
 
 
 def _extents(path: Path) -> Array:
@@ -54,11 +60,13 @@ def _propagated(guess: Path, z: Array) -> Array:
     """Fill in the zeros: a state moves as far as its rate takes it, and a cause is as large as its effect."""
     problem = guess.problem
     rows, columns = problem.point.entries
-    inside = (rows < problem.nx) & (columns < problem.c.stop) & (rows != columns)
-    rows, columns = rows[inside], columns[inside]
-    duration = guess.duration or 1.0
-    slopes = duration * _typical(at_rows(problem.point.jacobian, guess.z)[0][:, inside])
-    drift = np.pad(duration * _typical(guess.outputs[:, problem.x]), (0, len(z) - problem.nx))
+    slopes = _typical(at_rows(problem.point.jacobian, guess.z)[0])
+    of_rate = (rows < problem.nx) & (columns < problem.c.stop)
+    own, other = of_rate & (rows == columns), of_rate & (rows != columns)
+    # A state feels its causes over the horizon, or over its own time constant if that is shorter.
+    memory = 1 / np.maximum(1 / (guess.duration or 1.0), np.bincount(rows[own], slopes[own], len(z)))
+    rows, columns, slopes = rows[other], columns[other], memory[rows[other]] * slopes[other]
+    drift = memory * np.pad(_typical(guess.outputs[:, problem.x]), (0, len(z) - problem.nx))
     for _ in range(8):
         if z.all():
             break
@@ -75,24 +83,36 @@ def _typical(values: Array) -> Array:
     return np.asarray(np.nan_to_num(abs(values), posinf=0).mean(axis=0))
 
 
-def _measured(path: Path, z: Array) -> Scales:
+def _measured(path: Path, z: Array, first: Array) -> Scales:
     """A row's scale is how much it changes when everything moves by its own scale."""
-    problem, rng = path.problem, np.random.default_rng(0)
-    time = path.duration or 1.0
-    changes = []
-    for _ in range(3):
-        step = _STEP * z * rng.uniform(0.5, 1.5, len(z)) * rng.choice([-1, 1], len(z))
-        pair = [_moved(path, sign * step) for sign in (1, -1)]
-        both = [
-            np.append(_typical(p.constraints - path.constraints), _typical((p.ends - path.ends)[None]))
-            for p in pair
-        ]
-        changes.append(np.maximum(*both) / _STEP)
-    change = np.sort(changes, axis=0)[1]
+    rng = np.random.default_rng(0)
+    steps = _STEP * z * rng.uniform(0.5, 1.5, (3, len(z))) * rng.choice([-1, 1], (3, len(z)))
+    changes = [np.maximum(_change(path, step), _change(path, -step)) / _STEP for step in steps]
+    count = path.constraints.shape[1]
+    change = np.maximum(np.median(changes, axis=0), np.pad(_end_slopes(path, z), (count, 0)))
     level = np.append(_typical(path.constraints), _typical(path.ends[None]))
     scale = np.where(change > 1e-12 * level, change, np.where(level > 0, level, 1.0))
-    count = path.constraints.shape[1]
-    return Scales(z, time, scale[:count], scale[count:])
+    return Scales(z, first, path.duration or 1.0, scale[:count], scale[count:])
+
+
+def _change(path: Path, step: Array) -> Array:
+    """In the size of each path constraint, and then of each row of the ends."""
+    problem, moved = path.problem, _moved(path, step)
+    integrals = len(path.u) * _typical((moved.integrands - path.integrands) * path.quadrature[:, None])
+    ends = _typical(problem.ends(moved.end_inputs[None]) - problem.ends(path.end_inputs[None]))
+    return np.append(
+        _typical(moved.constraints - path.constraints), ends + abs(problem.integral_weights) @ integrals
+    )
+
+
+def _end_slopes(path: Path, z: Array) -> Array:
+    """The first-order change in each row of the ends, with nothing cancelling."""
+    problem = path.problem
+    rows, columns = problem.ends.entries
+    times = np.where(problem.timeline.fixed, 0, path.duration)
+    inputs = np.concatenate([np.tile(z[: problem.u.stop], len(problem.taps)), z[problem.c], times])
+    slopes = _typical(at_rows(problem.ends.jacobian, path.end_inputs[None])[0])
+    return np.bincount(rows, slopes * inputs[columns], len(path.ends)).astype(float)
 
 
 def _moved(path: Path, step: Array) -> Path:
@@ -108,9 +128,5 @@ def _objective_size(path: Path, scales: Scales) -> float:
     """The size of its terms. Where those vanish, a small part of how much it could change."""
     problem = path.problem
     running = path.quadrature @ abs(path.integrands) @ abs(problem.integral_weights[0])
-    rows, columns = problem.ends.entries
-    taps = np.tile(scales.z[: problem.u.stop], len(problem.taps))
-    inputs = np.concatenate([taps, scales.z[problem.c], np.full(len(path.times), scales.time)])
-    slopes = _typical(at_rows(problem.ends.jacobian, path.end_inputs[None])[0])
-    linear = (slopes * inputs[columns])[rows == 0].sum()
+    linear = _end_slopes(path, scales.z)[0]
     return float(max(abs(path.terms).sum(), running, 1e-2 * linear, 1e-8 * scales.objective))

@@ -30,12 +30,12 @@ def sides(path: Path) -> Integers:
 
 
 def with_switches(path: Path) -> Mesh | None:
-    """The mesh with an edge on each jump and the controls pinned between them, if there is a jump."""
+    """The mesh with an edge on each jump and the controls pinned between them, if any can be."""
     mesh, found = path.mesh, _arcs(path)
-    switches = np.concatenate([np.zeros(0), *(arcs.starts[1:] for arcs in found.values())])
-    switches = np.sort(switches[abs(switches - np.round(switches)) > 1e-9])
-    if not len(switches):
+    if not any(arcs.sides.any() for arcs in found.values()):
         return None
+    switches = np.concatenate([arcs.starts[1:] for arcs in found.values()])
+    switches = np.sort(switches[abs(switches - np.round(switches)) > 1e-9])
     # An old edge just beside a switch would only leave a sliver.
     inner, room = mesh.edges[1:-1], np.minimum(mesh.widths[:-1], mesh.widths[1:])
     beside = np.searchsorted(switches, inner - room / 3) < np.searchsorted(switches, inner + room / 3)
@@ -58,7 +58,7 @@ def _arcs(path: Path) -> dict[int, Arcs]:
     mesh, on = path.mesh, sides(path)
     cells = np.append(0, np.cumsum(mesh.weights * mesh.widths[mesh.intervals]))
     found = {}
-    for control in np.flatnonzero(np.ptp(on, axis=0)).tolist():
+    for control in np.flatnonzero(on.any(axis=0)).tolist():
         arcs = _control_arcs(path, control, on[:, control], cells)
         # A control with curvature jumps only from one bound to the other; elsewhere it is continuous.
         if path.problem.affine[control] or arcs.sides.all():

@@ -7,12 +7,13 @@ import casadi as ca
 import numpy as np
 
 from ocdsl.lowering.casadi import Integers
-from ocdsl.methods.trajectory.nlp import Block, Element, Program, Result
+from ocdsl.methods.trajectory.nlp import Block, Effort, Element, Program, Result
 from ocdsl.methods.trajectory.path import Duals, Path, node_places, tap_places
 from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.model.expr import Array
 
 _SMOOTHING = 1e-3  # the price of a control's highest modes, relative to the objective
+_STEADYING = 1.0  # the same, for any control, when a coarse mesh has let it run wild
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,17 @@ class Attempt:
     def converged(self) -> bool:
         return not self.result.status
 
+    @property
+    def usable(self) -> bool:
+        """Whether it will do as a step towards a finer mesh: IPOPT can crawl for long in a flat valley."""
+        crawling = self.result.status == "Maximum_Iterations_Exceeded" and self.result.violations.max() < 1e-2
+        return self.converged or (crawling and self.gap < 1e-2 * self.program.scales.objective)
+
 
 class Transcription:
     """The attributes that are arrays hold positions among the program's unknowns, or among its rows."""
 
-    def __init__(self, start: Path, scales: Scales) -> None:
+    def __init__(self, start: Path, scales: Scales, *, steadied: bool = False) -> None:
         self.start, self.scales = start, scales
         self.problem, self.mesh = start.problem, start.mesh
         self.program = Program()
@@ -43,10 +50,10 @@ class Transcription:
         self._add_path_constraints(nodes)
         self._add_edge_constraints()
         self._add_order()
-        self._add_smoothing()
+        self._add_smoothing(steadied)
 
-    def solve(self, tolerance: float, iterations: int, barrier: float | None = None) -> Attempt:
-        result = self.program.solve(tolerance, iterations, barrier)
+    def solve(self, effort: Effort) -> Attempt:
+        result = self.program.solve(effort)
         rows, columns, values = self.roughness.gather.arrays()
         smoothing = np.sum(np.bincount(rows, values * result.values[columns]) ** 2) * self.scales.objective
         return Attempt(self._path(result), result, self, result.gap + float(smoothing))
@@ -154,21 +161,22 @@ class Transcription:
         rows = self.program.rows.add(np.zeros(len(self.anchors) - 1), 0, np.inf, self.scales.time)
         self.program.linear.add(rows, self.anchors[1:]).add(rows, self.anchors[:-1], -1.0)
 
-    def _add_smoothing(self) -> None:
+    def _add_smoothing(self, steadied: bool) -> None:
         """Price the two highest modes of a control that has no curvature of its own.
 
         Such a control would chatter on a singular arc, to profit from the quadrature's error. The price
         vanishes as the mesh resolves the control, and what is left of it counts as error.
         """
         problem, mesh = self.problem, self.mesh
-        rough = problem.affine & (mesh.pins == 0) & (mesh.degrees[:, None] > 2)
+        prices = np.where(problem.affine, _SMOOTHING, _STEADYING if steadied else 0)
+        rough = (prices > 0) & (mesh.pins == 0) & (mesh.degrees[:, None] > 2)
         self.roughness = block = self.program.use(_square(), 2 * int(rough.sum()))
         block.scatter.add(self.end_rows[0], block.outputs, self.scales.objective)
         inputs = block.inputs.reshape(-1, 2, 1)
         share = self.start.lengths / (self.start.duration or 1)
         for scheme, intervals, nodes, _ in mesh.groups():
             k, control = np.nonzero(rough[intervals])
-            factors = np.sqrt(_SMOOTHING * share[intervals[k]]) / self.scales.z[problem.u][control]
+            factors = np.sqrt(prices[control] * share[intervals[k]]) / self.scales.z[problem.u][control]
             columns = self.u[nodes[k], control[:, None]][:, None]
             block.gather.add(inputs[: len(k)], columns, factors[:, None, None] * scheme.node_modes[-2:])
             inputs = inputs[len(k) :]
