@@ -133,12 +133,12 @@ def test_ctrl_c_within_ipopt(capfd):
     block = program.use(Element(pair, (1 - pair[0]) ** 2 + 100 * (pair[1] - pair[0] ** 2) ** 2), count - 1)
     block.gather.add(block.inputs[:, 0], unknowns[:-1]).add(block.inputs[:, 1], unknowns[1:])
     block.scatter.add(objective, block.outputs)
-    program.solve(Effort(1e-10, 1, None, False))
+    program.solve(Effort(1e-10, 1, None, bold=False, strict=False))
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(KeyboardInterrupt):
-            program.solve(Effort(1e-10, 10_000, None, False))
+            program.solve(Effort(1e-10, 10_000, None, bold=False, strict=False))
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

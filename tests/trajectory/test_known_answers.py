@@ -101,6 +101,27 @@ EXACT = {
         "time t in [0, 1]; state x = 0; x' = 2*t; require final(x) == 1; minimize integral(x)",
         1 / 3,
     ),
+    "a throw, for which no time at all is also feasible": (
+        FREE + "variable a in [0, pi/2]; state x = 0, y = 0, v = 100*sin(a); x' = 100*cos(a); y' = v; "
+        "v' = -10; require final(y) == 0; maximize final(x)",
+        1000,
+    ),
+    "a limit on an absolute value": (
+        FREE + "state x = 0, v = 0; control u; x' = v; v' = u; "
+        "require abs(u) <= 1, final(x) == 1.3, final(v) == 0; minimize T",
+        2 * math.sqrt(1.3),
+    ),
+    "a round obstacle on the straight way": (
+        FREE + "state x = -2, y = 0; control a; x' = cos(a); y' = sin(a); "
+        "require x^2 + y^2 >= 1, final(x) == 2, final(y) == 0; minimize T",
+        2 * math.sqrt(3) + math.pi / 3,
+    ),
+    "the brachistochrone": (
+        FREE + "state x = 0, y = 0, v = 0; control a in [0, pi]; x' = v*sin(a); y' = v*cos(a); "
+        "v' = 9*cos(a); require final(x) == 4*(1.25*pi + sqrt(0.5)), final(y) == 4*(1 + sqrt(0.5)); "
+        "guess T = 2, a = 1; minimize T",
+        1.25 * math.pi * 2 / 3,
+    ),
     "no state": ("time t in [0, 1]; control u; minimize integral((u - t)^2 + u)", 0.25),
     "an optimum of zero": (INTEGRATOR + "minimize integral((x - sin(t))^2 + (u - cos(t))^2)", 0),
     "nothing to do": (INTEGRATOR + "minimize integral(x^2 + u^2)", 0),

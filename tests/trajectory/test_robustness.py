@@ -196,3 +196,15 @@ def test_it_is_silent_and_imports_no_other_solver(problems):
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+
+
+def test_capital_that_is_run_down_to_where_its_root_ends():
+    solution = ocdsl.parse("""
+        time t in [0, 100]
+        state k in [0, inf] = 1
+        control c in [0, inf]
+        k' = k^0.3 - 0.1*k - c
+        maximize integral(exp(-0.05*t)*log(c))
+    """).solve("direct")
+    assert np.interp(50, solution.t, solution["k"]) == pytest.approx(2 ** (1 / 0.7), rel=1e-3)  # the turnpike
+    assert solution["k"][-1] == pytest.approx(0, abs=1e-4)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ocdsl.methods.trajectory import DirectOptions
 
 _MOST_ROUNDS = 30
+_PATIENCE = 8  # rounds in which the worst error must fall tenfold
 _MOST_NODES, _MOST_UNKNOWNS = 20_000, 1_000_000
 
 
@@ -47,6 +48,7 @@ def _solve_steps(search: Search, rough: Attempt, tol: float) -> Solution:
 def _refine(search: Search, attempt: Attempt, tol: float) -> Solution:
     simulator = Simulator(search.problem, tol)
     reference: Path | None = None  # the last path that passed its own checks
+    worst: list[float] = []
     for _ in range(_MOST_ROUNDS):
         if reference is None and not attempt.path.mesh.pins.any():
             attempt = search.placed(attempt)
@@ -73,7 +75,9 @@ def _refine(search: Search, attempt: Attempt, tol: float) -> Solution:
             mesh = refined(path, search.scales, excess)
             if lacks_an_arc(path, accuracy, tol, size):
                 reference, mesh = None, mesh.unpinned()
-        if mesh.degrees.sum() > min(_MOST_NODES, _MOST_UNKNOWNS / max(1, search.problem.u.stop)):
+        worst.append(excess.max())
+        stuck = len(worst) > _PATIENCE and min(worst[-_PATIENCE:]) > max(1, min(worst[:-_PATIENCE]) / 10)
+        if stuck or mesh.degrees.sum() > min(_MOST_NODES, _MOST_UNKNOWNS / max(1, search.problem.u.stop)):
             break
         attempt = search.next(path, mesh, departure=accuracy.departure.max(), patient=reference is not None)
     raise failures.unresolved(path, int(excess.argmax()))

@@ -42,11 +42,18 @@ def failure(attempt: Attempt) -> SolveError:
 
 def unconverged(path: Path, message: str) -> SolveError:
     problem = path.problem
-    rough = [e for e, _ in _parts(problem.model) if e.mentions("state", "control", "variable")]
-    kinks = [e for e in selectors(rough, kinks=True) if e.mentions("state", "control", "variable")]
+    model, moving = problem.model, {*problem.symbols}
+    assert model.objective is not None
+    statements = [*_parts(model), *((term.value, term.span) for term in model.objective.terms)]
+    kinks = [
+        model.locate(e, span)
+        for expr, span in statements
+        for e in selectors([expr], kinks=True)
+        if e.symbols & moving
+    ]
     hint = "a `guess` may help, or a larger `tol`"
     if kinks:
-        hint = f"{_quoted(problem.model, _place(problem.model, kinks[0]))} is not smooth, which may be why"
+        hint = f"{_quoted(model, kinks[0])} is not smooth, which may be why"
     return SolveError("not converged", f"{message}; {hint}", last_iterate(path))
 
 
@@ -59,6 +66,14 @@ def unresolved(path: Path, interval: int) -> SolveError:
 def check_optimality(path: Path, promise: float, allowed: float) -> None:
     """Raise if a path that has converged is known to be no optimum all the same."""
     check_continuity(path)
+    line = path.problem.timeline
+    for event in np.flatnonzero(np.diff(path.times)[1:-1] < 1e-7 * path.duration) + 1:
+        if not {event, event + 1} <= set(line.phase_ends) and not all(line.fixed[event : event + 2]):
+            message = (
+                f"a waypoint has run into another event at {path.problem.model.time.symbol.name} = "
+                f"{path.times[event]:.4g}; events keep the order of their `guess`, so guess the other order"
+            )
+            raise SolveError("not optimal", message, last_iterate(path))
     if promise > allowed:
         message = (
             "the path is stationary but not optimal: other controls have a lower Hamiltonian, and no optimum "

@@ -15,11 +15,11 @@ from ocdsl.lowering.casadi import Integers, Lowering, take
 from ocdsl.methods.trajectory.mesh import Flags
 from ocdsl.methods.trajectory.nlp import Element
 from ocdsl.methods.trajectory.timeline import timeline
-from ocdsl.model.conditions import relations
+from ocdsl.model.conditions import Relation, relations
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import flatten, size
 from ocdsl.model.functionals import INSTANTS, Lifted, lift
-from ocdsl.model.graph import ONE, ZERO, apply, combine, gathered, symbol, where
+from ocdsl.model.graph import ONE, ZERO, apply, combine, gathered, opened, symbol, where
 from ocdsl.model.model import Constraint, Model, State
 from ocdsl_grammar.diagnostics import Span
 
@@ -207,7 +207,7 @@ def _demands(model: Model, constraint: Constraint) -> Iterator[Demand]:
     during = ONE
     if constraint.phases is not None:
         during = combine("or", [apply("eq", PHASE, phase) for phase in constraint.phases])
-    for relation in relations(constraint.condition):
+    for relation in _smooth(relations(constraint.condition)):
         test, guard = relation.test, apply("and", relation.guard, during)
         if test.constant:
             yield Demand(
@@ -218,6 +218,22 @@ def _demands(model: Model, constraint: Constraint) -> Iterator[Demand]:
             if side.constant and test.op != "eq" and (model.value(side) == no_limit).any():
                 guard = apply("and", guard, apply("ne", side, no_limit))
         yield Demand(relation.residual, gathered(relation.over, guard), test.op == "eq", constraint.span)
+
+
+def _smooth(pending: list[Relation]) -> Iterator[Relation]:
+    """An upper limit on an `abs` or a `max`, or a lower one on a `min`, is a limit on each of its parts."""
+    while pending:
+        relation = pending.pop(0)
+        if relation.test.op not in ("lt", "le"):
+            yield relation
+            continue
+        low, high = map(opened, relation.test.args)
+        lows = (low.args[0], -low.args[0]) if low.op == "abs" else low.args if low.op == "max" else (low,)
+        highs = high.args if high.op == "min" else (high,)
+        if len(lows) == len(highs) == 1:
+            yield relation
+        else:
+            pending += [replace(relation, test=apply("le", a, b)) for a in lows for b in highs]
 
 
 def _kept(model: Model, demand: Demand) -> Integers:

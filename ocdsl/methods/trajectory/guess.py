@@ -1,5 +1,6 @@
 """Where to start: the user's guess where there is one, and otherwise straight lines between the targets."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from ocdsl.methods.trajectory.formulation import Formulation
 from ocdsl.methods.trajectory.mesh import USUAL_DEGREE, Flags, Mesh
 from ocdsl.methods.trajectory.nlp import at_rows
 from ocdsl.methods.trajectory.path import Path, node_places, tap_places
-from ocdsl.methods.trajectory.scaling import first_scales
+from ocdsl.methods.trajectory.scaling import Scales, first_sizes, measured
 from ocdsl.methods.trajectory.timeline import first_variables
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, unflatten
@@ -20,24 +21,29 @@ _DRAWS = 30  # at most, to find a start at which everything is defined
 _LADDER = ((1, 1, 0.0), (2, 10, 0.3), (4, 1, 1.0), (2, 0.1, 1.0), (4, 100, 0.3))
 
 
-def starts(problem: Formulation, steps: int) -> Iterator[Path]:
+def starts(problem: Formulation, steps: int) -> Iterator[tuple[Path, Scales]]:
     """The likeliest start, and then others for when it leads nowhere. They are the same in every run."""
     rng = np.random.default_rng(0)
     for finer, longer, shake in _LADDER:
         plain, guessed = _straight(problem, _first_mesh(problem, steps * finer), longer)
-        scale = first_scales(plain).z
-        # A control of exactly zero is often a stationary point, or the axis of a symmetry.
-        nudge = np.where(guessed, 0, rng.uniform(0.05, 0.15, len(scale)))
-        nudge[problem.c] = 0
-        nudge[problem.x] *= np.where(
-            np.ptp(plain.x, axis=0) > 0, 0, np.sign(np.nan_to_num(plain.outputs[0, problem.x]))
-        )
-        first = path = _shifted(plain, scale * (nudge + shake * rng.uniform(-1, 1, len(scale))))
-        for draw in range(_DRAWS):
-            if is_defined(path):
-                break
-            path = _shifted(plain, scale * 1.3**draw * rng.uniform(-0.3, 0.3, len(scale)))
-        yield path if is_defined(path) else first
+        scale = first_sizes(plain)
+        step = _nudge(plain, scale, rng) * ~guessed + shake * scale * rng.uniform(-1, 1, len(scale))
+        others = (scale * 1.3**draw * rng.uniform(-0.3, 0.3, len(scale)) for draw in range(_DRAWS))
+        candidates = (_shifted(plain, by) for by in itertools.chain([step], others))
+        path = next(filter(is_defined, candidates), None) or _shifted(plain, step)
+        yield path, measured(path, scale, scale)
+
+
+def _nudge(path: Path, scale: Array, rng: np.random.Generator) -> Array:
+    """A control of exactly zero is often a stationary point, or the axis of a symmetry, so it moves a little.
+
+    A state that would stay at zero then goes where its rate takes it, within its scale.
+    """
+    problem, step = path.problem, np.zeros(len(scale))
+    step[problem.u] = scale[problem.u] * rng.uniform(0.05, 0.15, problem.nu)
+    drift = path.quadrature @ np.nan_to_num(_shifted(path, step).outputs[:, problem.x])
+    step[problem.x] = np.clip(drift, -scale[problem.x] / 2, scale[problem.x] / 2) * ~path.x.any(axis=0)
+    return step
 
 
 def is_defined(path: Path) -> bool:

@@ -69,7 +69,8 @@ class Element:
     def hessian(self) -> ca.Function:
         """Of a weighted sum of the outputs."""
         weights = ca.SX.sym("weights", self.outputs.numel())
-        matrix, _ = ca.hessian(ca.dot(weights, self.outputs), self.inputs)
+        # `ca.hessian` colours for symmetry, which takes seconds on a few hundred coupled inputs.
+        matrix = ca.jacobian(ca.gradient(ca.dot(weights, self.outputs), self.inputs), self.inputs)
         return ca.Function("hessian", [self.inputs, weights], [matrix])
 
     @cached_property
@@ -127,6 +128,7 @@ class Effort:
     iterations: int
     barrier: float | None  # the first barrier parameter, for a start near the solution, multipliers too
     bold: bool  # whether to take whole steps, with no line search
+    strict: bool  # whether to keep exactly within the bounds, which is harder if they leave no room
 
 
 @dataclass(frozen=True)
@@ -184,11 +186,10 @@ def _options(effort: Effort) -> dict[str, Any]:
         "acceptable_tol": 100 * tolerance,
         "acceptable_constr_viol_tol": 100 * tolerance,
         "acceptable_iter": 5,
-        "bound_relax_factor": min(tolerance, 1e-10),
+        "bound_relax_factor": 0 if effort.strict else min(tolerance, 1e-10),
         "mu_strategy": "monotone" if barrier is None else "adaptive",
         "mu_min": tolerance / 1000,
         "diverging_iterates_tol": 1e15,
-        "check_derivatives_for_naninf": "yes",  # MUMPS can crash on a NaN
         "mumps_pivot_order": 6,  # QAMD, which sets dense rows aside: a free time touches every row
         "mumps_permuting_scaling": 0,
         "mumps_mem_percent": 100,

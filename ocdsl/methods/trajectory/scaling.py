@@ -30,7 +30,7 @@ class Scales:
         return np.maximum(self.z, self.first)
 
 
-def first_scales(guess: Path) -> Scales:
+def first_sizes(guess: Path) -> Array:
     """From what the guess and the bounds show, passed on through the dynamics to whatever shows nothing."""
     problem = guess.problem
     width = problem.upper - problem.lower
@@ -38,15 +38,14 @@ def first_scales(guess: Path) -> Scales:
     # A guess of a control says little about its range, but bounds that are far apart may stand for none.
     believed = width < _FAR * _propagated(guess, z)
     z[problem.u] = np.where(believed, width / 2, z)[problem.u]
-    z = np.minimum(_propagated(guess, z), np.where(width > 0, width, np.inf))
-    return _measured(guess, z, z)
+    return np.minimum(_propagated(guess, z), np.where(width > 0, width, np.inf))
 
 
 def rescaled(solution: Path, previous: Scales) -> Scales:
     """From a solution. The objective's scale is now the size that the tolerance is relative to."""
     extents, first = _extents(solution), previous.first
     z = np.where(extents > 1e-9 * first, np.maximum(extents, 1e-5 * first), previous.z)  # less is only noise
-    scales = _measured(solution, z, first)
+    scales = measured(solution, z, first)
     return replace(scales, ends=np.append(_objective_size(solution, scales), scales.ends[1:]))
 
 
@@ -83,7 +82,7 @@ def _typical(values: Array) -> Array:
     return np.asarray(np.nan_to_num(abs(values), posinf=0).mean(axis=0))
 
 
-def _measured(path: Path, z: Array, first: Array) -> Scales:
+def measured(path: Path, z: Array, first: Array) -> Scales:
     """A row's scale is how much it changes when everything moves by its own scale."""
     rng = np.random.default_rng(0)
     steps = _STEP * z * rng.uniform(0.5, 1.5, (3, len(z))) * rng.choice([-1, 1], (3, len(z)))

@@ -12,7 +12,7 @@ from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
 from ocdsl.methods.trajectory.mesh import Mesh
 from ocdsl.methods.trajectory.nlp import Effort
 from ocdsl.methods.trajectory.path import Path
-from ocdsl.methods.trajectory.scaling import first_scales, rescaled
+from ocdsl.methods.trajectory.scaling import Scales, measured, rescaled
 from ocdsl.methods.trajectory.switches import with_switches
 from ocdsl.methods.trajectory.transcription import Attempt, Transcription
 from ocdsl.results.solution import SolveError
@@ -29,21 +29,28 @@ class Search:
         self.tolerance = float(np.clip(1e-4 * tol, 1e-13, _ROUGH))  # IPOPT's
         self.counts = {"programs": 0, "iterations": 0}
         self._tol, self._iterations, self._progress = tol, iterations, progress
-        self._misplacements, self._restarted = 0, False
+        self._misplacements, self._restarted, self._strict = 0, False, False
 
     def first(self, steps: int) -> Attempt:
         """A solution on a coarse mesh, from the first start that leads to one."""
         errors: list[SolveError] = []
-        for guess in starts(self.problem, steps):
+        found: list[tuple[Attempt, Path]] = []
+        for guess, self.scales in starts(self.problem, steps):
             if not is_defined(guess):
                 errors.append(failures.undefined(guess))
                 break
-            self._guess = guess
-            self.scales = self._first_scales = first_scales(guess)
+            self._strict = self._strict or _ends_at_a_bound(guess, self.scales)
             attempt = self._solve(guess, _ROUGH, patient=len(errors) == 2)
-            if attempt.usable:
-                return self._adopted(attempt)
-            errors.append(failures.failure(attempt))
+            if not attempt.usable:
+                errors.append(failures.failure(attempt))
+                continue
+            found.append((attempt, guess))
+            if attempt.path.duration > 1e-6 * guess.duration:  # no time at all is often a false optimum
+                break
+        if found:
+            attempt, self._guess = min(found, key=lambda pair: pair[0].path.objective)
+            self.scales = self._first_scales = attempt.program.scales
+            return self._adopted(attempt)
         telling = [error for error in errors if error.status != "not converged"] or errors
         raise max(telling, key=lambda error: sum(other.status == error.status for other in telling))
 
@@ -63,6 +70,7 @@ class Search:
             lower = bold.path.objective <= attempt.path.objective + attempt.gap + bold.gap
             attempt = bold if bold.converged or (bold.usable and lower) else attempt
         if not (attempt.converged if patient else attempt.usable):
+            self.scales = measured(start, self.scales.reach, self.scales.first)
             attempt = self._solve(path.on(mesh.unpinned()), self.tolerance, patient=patient)
         if attempt.converged if patient else attempt.usable:
             return self._adopted(attempt)
@@ -115,9 +123,8 @@ class Search:
         self._progress(f"solving on {len(start.mesh)} intervals", self.counts["programs"], None)
         usual = _COLD_ITERATIONS if barrier is None else _WARM_ITERATIONS
         iterations = self._iterations if patient else min(self._iterations, usual)
-        attempt = Transcription(start, self.scales, steadied=steadied).solve(
-            Effort(tolerance, iterations, barrier, bold)
-        )
+        effort = Effort(tolerance, iterations, barrier, bold, self._strict)
+        attempt = Transcription(start, self.scales, steadied=steadied).solve(effort)
         self.counts["programs"] += 1
         self.counts["iterations"] += attempt.result.iterations
         return attempt
@@ -126,6 +133,15 @@ class Search:
         path = _unwrapped(attempt.path)
         self.scales = rescaled(path, self.scales)
         return replace(attempt, path=path)
+
+
+def _ends_at_a_bound(path: Path, scales: Scales) -> bool:
+    """Whether the problem is undefined just beyond the bounds, as the root of a stock is."""
+    problem, columns = path.problem, path.problem.c.stop
+    z = np.tile(path.z[-1], (2, 1))
+    beyond = np.array([problem.lower - 1e-9 * scales.z, problem.upper + 1e-9 * scales.z])
+    z[:, :columns] = np.where(np.isfinite(beyond), beyond, z[:, :columns])
+    return bool(np.isnan(problem.point(z)).any())
 
 
 def _unwrapped(path: Path) -> Path:

@@ -10,7 +10,7 @@ from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array
 
 _NEAR = 1e-3  # to a bound, relative to the control's range
-_SLIGHT = 0.05  # a pulse that fills less of its nodes than this is only noise
+_SLIGHT = 0.05  # a smaller part of the range makes no jump and no pulse
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,13 @@ def with_switches(path: Path) -> Mesh | None:
 
 def switch_times(path: Path) -> list[float]:
     """When a control jumps onto a bound or off one."""
-    positions = np.concatenate([np.zeros(0), *(arcs.starts[1:] for arcs in _arcs(path).values())])
-    times = np.sort(path.time(positions))
+    problem, positions = path.problem, [np.zeros(0)]
+    for control, arcs in _arcs(path).items():
+        u, width = path.u[:, control], (problem.upper - problem.lower)[problem.u][control]
+        nodes = np.searchsorted(path.mesh.positions, arcs.starts[1:])[:, None] + np.arange(-3, 4)
+        steps = np.ptp(u[np.clip(nodes, 0, len(u) - 1)], axis=1)
+        positions.append(arcs.starts[1:][steps > _SLIGHT * (width if np.isfinite(width) else np.ptp(u))])
+    times = np.sort(path.time(np.concatenate(positions)))
     return [float(t) for t in times[np.diff(times, prepend=-np.inf) > 1e-7 * path.duration]]
 
 
