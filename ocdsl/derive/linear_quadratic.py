@@ -111,7 +111,5 @@ def _draws(model: Model, rates: tuple[Expr, ...], costs: tuple[Expr, ...]) -> Dr
 def _check_variances(model: Model, symbols: Sequence[Expr]) -> None:
     for noise in active_noises(model):
         if not settled(model, noise.law.arguments[0]).symbols.isdisjoint(symbols):
-            reason = (
-                f"the variance of '{noise.symbol.name}' depends on the path; write a factor of its d instead"
-            )
+            reason = f"the variance of '{noise.symbol.name}' depends on the path"
             raise Unfit(noise.law.span, reason)

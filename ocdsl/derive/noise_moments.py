@@ -99,7 +99,7 @@ class Draws:
 
 
 def draws(model: Model, uses: Sequence[Use]) -> Draws:
-    """Raises Unfit unless each use keeps its degree, in the states and controls, when the noises are averaged."""
+    """Raises Unfit unless each use keeps its degree in the states and controls under these laws."""
     noises = active_noises(model)
     for noise in noises:
         _check_law(model, noise)
@@ -169,14 +169,16 @@ def _needing_outcomes(model: Model, noises: Sequence[Random], uses: Sequence[Use
     def linear(group: Sequence[Random]) -> bool:
         return all(degree(expr, [noise.symbol for noise in group]) <= limit for expr, limit, _ in uses)
 
-    def follows(noise: Random) -> bool:
-        return noise.law.name == "choice" and noise.law.arguments[0].mentions("state", "control")
+    def entangled(noise: Random) -> bool:
+        """Whether its spread is no affine function of the path, or it shapes another's law."""
+        moving = noise.law.name == "choice" and noise.law.arguments[0].mentions("state", "control")
+        return moving or any(noise.symbol in a.symbols for other in noises for a in other.law.arguments[1:])
 
-    if linear(noises) and not any(map(follows, noises)):
+    if linear(noises) and not any(map(entangled, noises)):
         return []
     counts = {noise: _count(model, noise) for noise in noises}
     finite = [noise for noise in noises if counts[noise] <= MOST_OUTCOMES]
-    listed = [noise for noise in finite if follows(noise) or not linear([noise])]
+    listed = [noise for noise in finite if entangled(noise) or not linear([noise])]
     if not linear([noise for noise in noises if noise not in listed]):
         listed = finite
     if math.prod(counts[noise] for noise in listed) > MOST_OUTCOMES:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
@@ -15,7 +16,8 @@ def lagrange(nodes: Array, points: Array) -> Array:
     """The weights, one row a point, that interpolate values at the nodes by a polynomial."""
     same = np.eye(len(nodes), dtype=bool)
     ratios = (points[:, None, None] - nodes) / np.where(same, 1, nodes[:, None] - nodes)
-    return np.where(same, 1, ratios).prod(axis=-1)
+    weights: Array = np.where(same, 1, ratios).prod(axis=-1)
+    return weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +32,7 @@ class Schedule:
     matrices: Array  # at (panel, node)
     centre: Array
 
-    def panels(self, t: Array) -> Iterator[tuple[int, Array, Array]]:
+    def panels(self, t: Array) -> Iterator[tuple[int, NDArray[np.intp], Array]]:
         """Each panel that holds some of these times, with their positions in `t` and their weights."""
         first, last = self.edges[0], self.edges[-1]
         slack = 1e-12 * max(abs(first), abs(last) if np.isfinite(last) else 0)

@@ -8,9 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.riccati.flow import Equation, Flow, without_cross_terms
-from ocdsl.methods.riccati.lyapunov import MOST_DOUBLINGS, Diverges, Loop, observed, quadratic_part
+from ocdsl.methods.riccati.lyapunov import MOST_DOUBLINGS, Diverges, Loop, quadratic_part
+from ocdsl.methods.riccati.observability import observed
 from ocdsl.methods.riccati.stage import (
     Noise,
+    NoMinimum,
     Stage,
     cleaned,
     definite,
@@ -90,6 +92,10 @@ def _stabilising(stage: Stage) -> Array:
                 return value
         except Diverges:
             pass
+        except (Escapes, NoMinimum):
+            if not convex:
+                raise
+            break  # rounding, in a value that has outgrown the cost
         if value is earlier or abs(value).max() > 1e100:
             break
     raise Diverges

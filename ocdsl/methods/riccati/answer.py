@@ -1,5 +1,6 @@
 """What a solve finds, and the Solution made of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ocdsl.methods.riccati.backward import Policy
 from ocdsl.methods.riccati.forward import Path
 from ocdsl.methods.riccati.system import System
-from ocdsl.model.expr import Array
+from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import unflatten
 from ocdsl.results.solution import Solution
 
@@ -31,54 +32,54 @@ class Answer:
     notes: tuple[str, ...] = ()
 
     def solution(self) -> Solution:
-        system, path, policy = self.system, self.path, self.policy
+        system, path, value = self.system, self.path, self.policy.value
         model, n, constant = system.model, system.states, float(system.constants.sum())
-        assert model.objective is not None
-
-        def named(y: Array) -> dict[str, Array]:
-            flat = np.delete(y, n, axis=-1)
-            return {s.name: value for s, value in unflatten([*model.x, *model.u], flat).items()}
-
         mean = path.mean + np.pad(system.centre, (0, 1 + system.controls))
-        gradient = policy.value.gradient(path.t, mean[:, :n])
-        costate = gradient * np.exp(-system.rate * (path.t - system.start))[:, None]
-        gain, z = policy.feedback.matrices[0, 0], abs(system.initial[0])
-        relative = (
-            ROUNDING + (self.error - self.rounding) / self.size
-            if self.error > self.rounding and self.size
-            else ROUNDING
+        costate = (
+            value.gradient(path.t, mean[:, :n]) * np.exp(-system.rate * (path.t - system.start))[:, None]
         )
-        control_error = (policy.gain_error + min(relative, 1) * abs(gain)) @ z
-        terms: dict[str, float] = {}
-        if self.terms is not None:
-            for term, cost in zip(model.objective.terms, self.terms + system.constants, strict=True):
-                terms[term.label] = terms.get(term.label, 0) + float(cost)
-        value, money = policy.value, system.money
-        if money != 1:
+        if (money := system.money) != 1:
             value = replace(value, matrices=value.matrices / money, step_cost=value.step_cost / money)
+        gain = self.policy.feedback.matrices[0, 0]
         diagnostics = {
             "policy_cost": self.policy_cost + constant,
             "gain": -gain[:, :n],
             "offset": gain[:, n] - gain[:, :n] @ system.centre,
             "riccati_matrix": 2 * value.matrices[0, 0, :n, :n],
         }
-        if self.poles is not None:
-            diagnostics["poles"] = self.poles
         return Solution(
             objective=self.optimum + constant,
             error=self.error + ROUNDING * abs(constant),
             t=path.t,
-            trajectory=named(mean),
-            control={u.name: value for u, value in unflatten(model.u, mean[0, n + 1 :]).items()},
-            control_error={u.name: value for u, value in unflatten(model.u, control_error).items()},
-            terms=terms,
-            sd=named(np.sqrt(path.variance)) if system.random else {},
-            costate={x.name: value for x, value in unflatten(model.x, costate).items()},
-            diagnostics=diagnostics,
+            trajectory=_named([*model.x, *model.u], np.delete(mean, n, axis=1)),
+            control=_named(model.u, mean[0, n + 1 :]),
+            control_error=_named(model.u, self._control_error(gain)),
+            terms=self._labelled_terms(),
+            sd=_named([*model.x, *model.u], np.delete(path.variance, n, axis=1) ** 0.5)
+            if system.random
+            else {},
+            costate=_named(model.x, costate),
+            diagnostics=diagnostics | ({} if self.poles is None else {"poles": self.poles}),
             notes=self.notes,
-            feedback=policy.feedback,
+            feedback=self.policy.feedback,
             cost_to_go=value,
         )
+
+    def _control_error(self, gain: Array) -> Array:
+        """The gain's own error, and as large a share of it as the value's error is of the value."""
+        share = min(1, max(self.error - self.rounding, 0) / (self.size or 1)) + ROUNDING
+        return (self.policy.gain_error + share * abs(gain)) @ abs(self.system.initial[0])
+
+    def _labelled_terms(self) -> dict[str, float]:
+        objective, labelled = self.system.model.objective, dict[str, float]()
+        if objective and self.terms is not None:
+            for term, cost in zip(objective.terms, self.terms + self.system.constants, strict=True):
+                labelled[term.label] = labelled.get(term.label, 0) + float(cost)
+        return labelled
+
+
+def _named(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
+    return {symbol.name: value for symbol, value in unflatten(symbols, flat).items()}
 
 
 def expected(system: System, value: Array) -> float:

@@ -290,7 +290,7 @@ def _recursion(system: System, end: float, progress: Progress) -> Policy:
     n, step_cost = system.states + 1, 0.0
     value = system.instant(end)[:n, :n]
     times, gains, values = [end], [], [value[None]]
-    first_instant = min((time for time in system.instants if time > system.start), default=end)
+    unchanging_before = system.start if system.varying else min(system.instants, default=end)
     for time, stage in _stages_backward(system, end):
         try:
             gain, earlier = stage.minimized(value)
@@ -299,16 +299,18 @@ def _recursion(system: System, end: float, progress: Progress) -> Policy:
         if not np.isfinite(earlier).all():
             raise _overflow(time)
         later, value = value, earlier
-        times.append(time), gains.append(gain[None]), values.append(value[None])
-        if len(times) % 16 == 0:
-            _check_room(len(times) * (gain.size + value.size) > MOST_ENTRIES, time)
-            progress(_LABEL, end - time, end - system.start)
-            if not system.varying and time < first_instant and system.start not in system.instants:
-                if _steady(later, value, system.rate):
-                    step_cost = 0.0 if system.rate else value[-1, -1] - later[-1, -1]
-                    value = value + step_cost * (time - system.start) * np.diag(np.arange(n) == n - 1)
-                    times[-1] = system.start
-                    break
+        times.append(time)
+        gains.append(gain[None])
+        values.append(value[None])
+        if len(times) % 16:
+            continue
+        _check_room(len(times) * (gain.size + value.size) > MOST_ENTRIES, time)
+        progress(_LABEL, end - time, end - system.start)
+        if time < unchanging_before and _steady(later, value, system.rate):
+            step_cost = 0.0 if system.rate else value[-1, -1] - later[-1, -1]
+            value = value + step_cost * (time - system.start) * np.diag(np.arange(n) == n - 1)
+            times[-1] = system.start
+            break
     edges, node = np.array(times[::-1]), np.zeros(1)
     return Policy(
         AffineFeedback(np.append(edges[:-1], end - 1), node, _forward_in_time(gains), system.centre),
@@ -324,8 +326,7 @@ def _recursion(system: System, end: float, progress: Progress) -> Policy:
 def _steady(later: Array, value: Array, rate: float) -> bool:
     """Whether one more step changes nothing beyond rounding but, without a discount, the constant."""
     roots = np.sqrt(abs(value.diagonal()))
-    roots[-1] *= bool(rate)
-    change = abs(value - later) - 1e-15 * (abs(value) + roots * roots[:, None])
+    change = abs(value - later) - 2e-15 * (abs(value) + roots * roots[:, None])
     change[-1, -1] *= bool(rate)
     return bool(change.max() <= 0)
 

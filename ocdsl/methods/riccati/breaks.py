@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocdsl.methods.riccati.system import System
 from ocdsl.model.calculus import degree, partial
@@ -58,10 +59,10 @@ def _changes(system: System, branch: _Branch, times: Array, close: float) -> Arr
     return np.where([len(repr(a)) < len(repr(b)) for a, b in zip(left, right, strict=True)], left, right)
 
 
-def _differs(system: System, branch: _Branch, times: Array) -> Array:
+def _differs(system: System, branch: _Branch, times: Array) -> NDArray[np.bool_]:
     """Whether the branch changes from each time to the next."""
     values = np.nan_to_num(branch(system.at(times)), nan=0.5).reshape(len(times), -1)
-    differs: Array = (values[1:] != values[:-1]).any(axis=1)
+    differs: NDArray[np.bool_] = (values[1:] != values[:-1]).any(axis=1)
     return differs
 
 

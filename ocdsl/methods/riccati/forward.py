@@ -35,35 +35,45 @@ class Path:
 
 
 class _Moments(NamedTuple):
-    """Of y, at several times."""
+    """Of y, at one time or several."""
 
     mean: Array
     covariance: Array | None
+    gains: Array
 
     @classmethod
     def of(cls, gains: Array, mean: Array, covariance: Array | None) -> "_Moments":
         """From those of z."""
-        mean = np.concatenate([mean, (gains @ mean[..., None])[..., 0]], axis=-1)
         if covariance is not None:
             covariance = np.concatenate([covariance, gains @ covariance], axis=-2)
-            covariance = np.concatenate([covariance, covariance[..., : gains.shape[-1]] @ gains.mT], axis=-1)
-        return cls(mean, covariance)
+            covariance = np.concatenate([covariance, covariance @ gains.mT], axis=-1)
+        return cls(_with_controls(gains, mean), covariance, gains)
+
+    def at(self, k: int) -> "_Moments":
+        return _Moments(self.mean[k], None if self.covariance is None else self.covariance[k], self.gains[k])
 
     @property
     def variance(self) -> Array:
         return np.zeros_like(self.mean) if self.covariance is None else diagonal(self.covariance).copy()
 
     def costs(self, forms: Sequence[Array]) -> Array:
-        """One row a time: the mean of each form, then the size of their monomials together."""
-        columns, root = [], np.sqrt(self.mean**2 + abs(self.variance))
-        for form in forms:
-            noise = 0 if self.covariance is None else np.einsum("...ij,...ij->...", form, self.covariance)
-            columns.append(_quadratic(form, self.mean) + noise)
-        return np.stack([*columns, sum(_quadratic(abs(form), root) for form in forms)], axis=-1)
+        """One row a time: the mean of each form, then the size of what may have cancelled in them all."""
+        n, sizes = self.gains.shape[-1], abs(self.gains)
+        sd = _with_controls(sizes, np.sqrt(abs(self.variance[..., :n])))
+        small, large = abs(self.mean) + sd, _with_controls(sizes, abs(self.mean[..., :n])) + sd
+        columns = [_bilinear(self.mean, form, self.mean) for form in forms]
+        if self.covariance is not None:
+            for k, form in enumerate(forms):
+                columns[k] += np.einsum("...ij,...ij->...", form, self.covariance)
+        return np.stack([*columns, sum(_bilinear(small, abs(form), large) for form in forms)], axis=-1)
 
 
-def _quadratic(form: Array, y: Array) -> Array:
-    result: Array = ((form @ y[..., None])[..., 0] * y).sum(axis=-1)
+def _with_controls(gains: Array, z: Array) -> Array:
+    return np.concatenate([z, (gains @ z[..., None])[..., 0]], axis=-1)
+
+
+def _bilinear(left: Array, form: Array, right: Array) -> Array:
+    result: Array = ((form @ right[..., None])[..., 0] * left).sum(axis=-1)
     return result
 
 
@@ -118,7 +128,8 @@ def forward(
     for k, (left, right) in enumerate(itertools.pairwise(edges)):
         width, gains = widths[k], policy.feedback.matrices[k]
         for time, output in march.across(left, right, width, policy.feedback.nodes, gains):
-            lefts.append(time), outputs.append(output)
+            lefts.append(time)
+            outputs.append(output)
             progress(_LABEL, time - system.start, end - system.start)
             if len(lefts) > 2 * MOST_PANELS:
                 raise SolveError("too large", f"the closed loop takes too many steps to reach t = {time:.6g}")
@@ -211,11 +222,10 @@ class _March:
 
     def _error(self, states: Array, costs: Array) -> float:
         error = (radau.tail(radau.TAIL, states) / self.scale(states)).max() / self.tolerance
-        # The quadrature has twice the order of the polynomial.
-        size = abs(costs[:, :-1]).max() + self.ledger.size + 1e-9 * costs[:, -1].max() + 1e-300
-        return float(
-            np.maximum(error, radau.tail(radau.TAIL, costs[:, :-1]).max() / size / self.tolerance**0.75)
-        )
+        # The quadrature has twice the order of the polynomial, and cannot resolve what has cancelled.
+        size = abs(costs[:, :-1]).max() + self.ledger.size
+        allowed = size * self.tolerance**0.75 + 1e-14 * costs[:, -1].max() + 1e-300
+        return float(np.maximum(error, radau.tail(radau.TAIL, costs[:, :-1]).max() / allowed))
 
 
 def _packed(mean: Array, covariance: Array) -> Array:
@@ -248,9 +258,9 @@ def _recursion(system: System, policy: Policy, end: float, progress: Progress) -
         )
         ledger.add(ledger.discount(times), moments.costs(forms))
         for time in (time for time in system.instants if chunk.start <= time < chunk.stop):
-            k = int(time) - chunk.start
-            ledger.add_instant(time, _Moments(*(None if a is None else a[k] for a in moments)))
-        means.append(moments.mean), variances.append(moments.variance)
+            ledger.add_instant(time, moments.at(int(time) - chunk.start))
+        means.append(moments.mean)
+        variances.append(moments.variance)
         progress(_LABEL, chunk.stop - system.start, end - system.start)
     last = _Moments.of(gains[-1], mean, covariance)
     ledger.add_instant(end, last)
@@ -281,7 +291,7 @@ def _propagated(
 
 
 def sampled(system: System, gain: Array, end: float, steps: int) -> Path:
-    """For a constant loop in continuous time with additive noise, whose steps are exact. No costs are added."""
+    """For a constant loop in continuous time with additive noise: by exact steps, and without costs."""
     stage = system.stage(system.start)[0]
     loop, zero = closed_map(stage.dynamics, gain), np.zeros_like(stage.noise.covariance)
     step = Equation(loop.T, zero, stage.noise.covariance).over((end - system.start) / steps)
@@ -292,6 +302,6 @@ def sampled(system: System, gain: Array, end: float, steps: int) -> Path:
         if system.random:
             variances.append(np.append(covariance.diagonal(), (gain @ covariance * gain).sum(axis=1)))
             covariance = step.transition.T @ covariance @ step.transition + step.cost
-    mean = _Moments.of(gain, np.array(means), None).mean
+    mean = _with_controls(gain, np.array(means))
     t = np.linspace(system.start, end, steps + 1)
     return _Ledger(system).path(t, mean, np.array(variances) if variances else np.zeros_like(mean))

@@ -1,17 +1,16 @@
 """What a constant feedback costs for ever, counting only the modes that the cost can see."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from ocdsl.methods.riccati.observability import observed
 from ocdsl.methods.riccati.stage import Noise, Stage, cleaned, definite, speed, symmetric
 from ocdsl.model.expr import Array
 
 MOST_DOUBLINGS = 48  # a mode that has not decayed by then is at rest, to rounding
-_SEEN = 1e-10  # of the terms that cancel in it, for a direction to count as new
 
 
 class Diverges(Exception):
@@ -25,34 +24,10 @@ class Drifts(Diverges):
     """The same, for a term of the cost that is linear in the states."""
 
 
-def observed(rows: Array, sizes: Array, matrix: Array, matrix_sizes: Array) -> Array:
-    """Orthonormal rows that span `rows`, and their products with all the powers of the matrix.
-
-    Each entry is judged against the terms that cancel in it, so the result does not depend on units.
-    """
-    n = len(matrix)
-    basis, magnitudes, count = np.zeros((n, n)), np.zeros((n, n)), 0
-    pending = deque(zip(rows, sizes, strict=True))
-    while pending and count < n:
-        row, size = pending.popleft()
-        known = basis[:count]
-        for _ in range(2):
-            row = row - (known @ row) @ known
-        size = size + (magnitudes[:count] @ size) @ magnitudes[:count]
-        if (abs(row) > _SEEN * size).any():
-            row = cleaned(row, size, 1e-14)
-            basis[count] = row = row / np.linalg.norm(row)
-            magnitudes[count] = abs(row)
-            pending.append((row @ matrix, magnitudes[count] @ matrix_sizes))
-            count += 1
-    return basis[:count] if count < n else np.eye(n)
-
-
-def slowest(matrix: Array, discrete: bool) -> Array:
-    """The mode that decays least."""
+def _slowest(matrix: Array, basis: Array, discrete: bool) -> int:
+    """The state that takes the largest part in the mode that decays least."""
     rates, modes = np.linalg.eig(matrix)
-    mode: Array = modes[:, (abs(rates) if discrete else rates.real).argmax()]
-    return mode
+    return int(abs(modes[:, (abs(rates) if discrete else rates.real).argmax()] @ basis).argmax())
 
 
 def quadratic_part(stage: Stage) -> Stage:
@@ -72,7 +47,7 @@ class _Lyapunov:
             shift, one = _cayley_shift(matrix), np.eye(len(matrix))
             inverse = np.linalg.inv(shift * one - matrix)
             self._entry, matrix = np.sqrt(2 * shift) * inverse, 2 * shift * inverse - one
-        self._powers = []
+        self._powers: list[Array] = []
         while not abs(matrix).max(initial=0) < 1e-9 or speed(matrix) > 1e-9:
             if len(self._powers) == MOST_DOUBLINGS or not np.isfinite(matrix).all():
                 raise Diverges
@@ -119,14 +94,20 @@ class Loop:
         """For the quadratic parts of costs that see no more than this one does. Raises Diverges."""
         if self._whole:
             return self._whole
-        rows, row_sizes, count = cost[:-1, :-1], sizes[:-1, :-1], -1
-        part, part_sizes = self._part, self._part_sizes
-        while len(basis := observed(rows, row_sizes, part.dynamics, part_sizes.dynamics)) > count:
-            count = len(basis)
-            rows = np.vstack([basis, part.noise.curvature(basis.T @ basis)])
-            row_sizes = np.vstack([abs(basis), part_sizes.noise.curvature(abs(basis.T) @ abs(basis))])
+        basis = self._seen(cost[:-1, :-1], sizes[:-1, :-1])
         solve = self._solver(basis)
         return lambda weight: basis.T @ solve(basis @ weight @ basis.T) @ basis
+
+    def _seen(self, rows: Array, sizes: Array) -> Array:
+        """A state is also seen if it feeds the noise of one that is."""
+        part, part_sizes, count = self._part, self._part_sizes, 0
+        basis = observed(rows, sizes, part.dynamics, part_sizes.dynamics)
+        while part.noise.multiplicative and len(basis) > count:
+            count, seen = len(basis), cleaned(basis.T @ basis, np.ones(1), 1e-14)
+            more = np.vstack([rows, part.noise.curvature(seen)])
+            more_sizes = np.vstack([sizes, part_sizes.noise.curvature(abs(seen))])
+            basis = observed(more, more_sizes, part.dynamics, part_sizes.dynamics)
+        return basis
 
     def _solver(self, basis: Array | None) -> Callable[[Array], Array]:
         part = self._part
@@ -134,9 +115,7 @@ class Loop:
         try:
             plain = _Lyapunov(matrix, part.discrete)
         except Diverges:
-            raise Diverges(
-                None if basis is None else int(abs(slowest(matrix, part.discrete) @ basis).argmax())
-            ) from None
+            raise Diverges(None if basis is None else _slowest(matrix, basis, part.discrete)) from None
         if not part.noise.multiplicative or not len(matrix):
             return plain
         noise = part.noise
@@ -168,29 +147,28 @@ class Loop:
         return value, rate
 
     def _with_linear_part(self, cost: Array, sizes: Array, quadratic: Array) -> tuple[Array, float]:
-        value, discrete = np.pad(quadratic, (0, 1)), self.stage.discrete
-        forcing, forcing_sizes = (
-            self.residual(cost, value)[:-1, -1],
-            self._residual_sizes(sizes, value)[:-1, -1],
-        )
-        if forcing.any():
-            basis, corner = np.eye(len(forcing)), self.stage.dynamics[-1, -1]
-            if not self._whole:
-                basis = observed(
-                    forcing[None], forcing_sizes[None], self._part.dynamics, self._part_sizes.dynamics
-                )
-            matrix, one = basis @ self._part.dynamics @ basis.T, np.eye(len(basis))
-            matrix = corner * matrix if discrete else matrix + corner * one
-            if not self._whole:
-                try:
-                    _Lyapunov(matrix, discrete)
-                except Diverges:
-                    raise Drifts(int(abs(slowest(matrix, discrete) @ basis).argmax())) from None
-            value[:-1, -1] = value[-1, :-1] = (
-                np.linalg.solve(discrete * one - matrix.T, basis @ forcing) @ basis
+        value = np.pad(quadratic, (0, 1))
+        if (forcing := self.residual(cost, value)[:-1, -1]).any():
+            value[:-1, -1] = value[-1, :-1] = self._linear(
+                forcing, self._residual_sizes(sizes, value)[:-1, -1]
             )
-        rate = self.residual(cost, value)[-1, -1]
-        return value, float(rate)
+        return value, float(self.residual(cost, value)[-1, -1])
+
+    def _linear(self, forcing: Array, sizes: Array) -> Array:
+        """A linear cost may have a finite total along a mode that is too fast for a quadratic one."""
+        discrete, corner, matrix = self.stage.discrete, self.stage.dynamics[-1, -1], self._part.dynamics
+        basis = np.eye(len(forcing))
+        if not self._whole:
+            basis = observed(forcing[None], sizes[None], matrix, self._part_sizes.dynamics)
+        matrix, one = basis @ matrix @ basis.T, np.eye(len(basis))
+        matrix = corner * matrix if discrete else matrix + corner * one
+        if not self._whole:
+            try:
+                _Lyapunov(matrix, discrete)
+            except Diverges:
+                raise Drifts(_slowest(matrix, basis, discrete)) from None
+        result: Array = np.linalg.solve(discrete * one - matrix.T, basis @ forcing) @ basis
+        return result
 
     def rate_size(self, sizes: Array, value: Array) -> float:
         """Of the terms that make up the cost per unit time."""

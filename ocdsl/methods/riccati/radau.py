@@ -6,7 +6,7 @@ eigenvectors of M, so that it costs matrix products and never meets the n² by n
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.polynomial import chebyshev, legendre
@@ -47,8 +47,8 @@ class Stalled(Exception):
 
 def tail_weights(nodes: Array) -> Array:
     """They give the last two Chebyshev coefficients of the polynomial through values at the nodes."""
-    weights: Array = np.linalg.inv(chebyshev.chebvander(2 * nodes - 1, len(nodes) - 1))[-2:]
-    return weights * [[0.1], [1]]  # the last but one counts only in case the last vanishes by symmetry
+    weights = np.linalg.inv(chebyshev.chebvander(2 * nodes - 1, len(nodes) - 1))[-2:]
+    return np.array([weights[0] / 10, weights[1]])  # the first counts only if the last vanishes by symmetry
 
 
 TAIL = tail_weights(NODES)
@@ -90,7 +90,7 @@ class Collocation:
 
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance
-        self._basis: tuple[Array, _Complex, _Complex, _Complex] | None = None
+        self._modes: _Modes | None = None
 
     def step(
         self, start: Array, h: float, rate: Callable[[Array], Array], m: Array, scale: "Scale", wary: bool
@@ -100,7 +100,7 @@ class Collocation:
         The stages leave out the start, so they would miss a coefficient's peak there, unless `wary`.
         """
         values = np.repeat(start[None], len(NODES), axis=0)
-        solve, last = self._preconditioner(m, h, start.shape[1] > 1), math.inf
+        solve, last = self._preconditioner(m, h, scale(values[:1])), math.inf
         for iteration in range(40):
             rates = rate(values)
             if not iteration:
@@ -116,37 +116,62 @@ class Collocation:
             last = size
         return None
 
-    def _preconditioner(self, m: Array, h: float, square: bool) -> Callable[[Array], Array]:
-        # A short step converges without one, in more iterations; for a large matrix that is cheaper.
-        if h * speed(m) * (1 + square) < (4 if len(m) > 20 else 0.1):
+    def _preconditioner(self, m: Array, h: float, sizes: Array) -> Callable[[Array], Array]:
+        """Solves Newton's equation with only the stiff part of the Jacobian."""
+        square, small = sizes.shape[1] > 1, len(m) <= 20
+        # A short step converges without it, in more iterations; for a large matrix that is cheaper.
+        if h * speed(m) * (1 + square) < (0.1 if small else 4):
             return lambda residual: residual
-        if self._basis is None or len(m) <= 20 or h * speed(m - self._basis[0]) > 0.3:
-            self._basis = _diagonalized(m, h)
-        if self._basis is None:
-            return lambda residual: residual
-        _, rates, vectors, inverse = self._basis
-        factors = 1 / (1 - h * _POLES[:, None, None] * (rates[:, None] + (rates if square else 0)))
-
-        def solve(residual: Array) -> Array:
-            inner = inverse @ mixed(_INTO, residual)
-            if not square:
-                return np.array(mixed(_OUT_OF, vectors @ (inner * factors)).real)
-            return symmetric(mixed(_OUT_OF, vectors @ (inner @ inverse.T * factors) @ vectors.T).real)
-
-        return solve
+        poles = h * _POLES[:, None, None]
+        if not square:
+            inverses = np.linalg.inv(np.eye(len(m)) - poles * m)
+            return lambda residual: np.array(mixed(_OUT_OF, inverses @ mixed(_INTO, residual)).real)
+        if self._modes is None or small or h * speed(m - self._modes.matrix) > 0.3:
+            self._modes = _Modes.of(m, np.sqrt(sizes.diagonal()))
+        solve = self._modes.solver(poles) if self._modes else _by_squaring(m, poles)
+        return lambda residual: symmetric(mixed(_OUT_OF, solve(mixed(_INTO, residual))).real)
 
 
-def _diagonalized(m: Array, h: float) -> tuple[Array, _Complex, _Complex, _Complex] | None:
-    """Of M, or else of a neighbour whose repeated eigenvalues are pulled apart."""
-    for shift in (0, 0.3 / h):
+class _Modes(NamedTuple):
+    matrix: Array
+    rates: _Complex
+    vectors: _Complex
+    inverse: _Complex
+
+    @classmethod
+    def of(cls, m: Array, sizes: Array) -> "_Modes | None":
+        """None if vectors of these sizes would lose their digits in the eigenvectors."""
         try:
-            rates, vectors = np.linalg.eig(m - np.diag(np.linspace(0, shift, len(m))))
+            rates, vectors = np.linalg.eig(m)
             inverse = np.linalg.inv(vectors)
         except np.linalg.LinAlgError:
-            continue
-        if (abs(inverse.T) * abs(vectors)).sum(axis=0).max() < 1e6:
-            return m, rates.astype(complex), vectors.astype(complex), inverse.astype(complex)
-    return None
+            return None
+        if not (abs(vectors) @ (abs(inverse) @ sizes) < 1e6 * sizes).all():
+            return None
+        return cls(m, rates.astype(complex), vectors.astype(complex), inverse.astype(complex))
+
+    def solver(self, poles: _Complex) -> Callable[[_Complex], _Complex]:
+        """Of X - pole*(MX + XM') = R, for each pole."""
+        factors = 1 / (1 - poles * (self.rates[:, None] + self.rates))
+        return lambda r: self.vectors @ (self.inverse @ r @ self.inverse.T * factors) @ self.vectors.T
+
+
+def _by_squaring(m: Array, poles: _Complex) -> Callable[[_Complex], _Complex]:
+    """The same without eigenvectors: a Cayley transform, then Smith's series."""
+    one, slowest = np.eye(len(m)), 1 / abs(2 * poles)
+    shift = np.sqrt(slowest * (slowest + speed(m)))
+    inverse = np.linalg.inv((shift + 1 / (2 * poles)) * one - m)
+    powers = [2 * shift * inverse - one]
+    for _ in range(3 + math.ceil(math.log2((shift / slowest).max()))):
+        powers.append(powers[-1] @ powers[-1])
+
+    def solve(r: _Complex) -> _Complex:
+        total: _Complex = 2 * shift / poles * (inverse @ r @ inverse.mT)
+        for power in powers:
+            total = total + power @ total @ power.mT
+        return total
+
+    return solve
 
 
 class Scale:
@@ -162,7 +187,7 @@ class Scale:
     def __call__(self, values: Array) -> Array:
         sizes = abs(values).max(axis=0)
         if sizes.shape[1] == 1:
-            return sizes + self._negligible(sizes * self._units[:, None]) / self._units[:, None]
+            return np.array(sizes + self._negligible(sizes * self._units[:, None]) / self._units[:, None])
         negligible = self._negligible(sizes * self._units * self._units[:, None])
         roots = np.sqrt(sizes.diagonal() + negligible / self._units**2)
         result: Array = sizes + roots * roots[:, None]

@@ -80,6 +80,15 @@ class Stage:
         noise = replace(noise, covariance=factor * noise.covariance, correlation=factor * noise.correlation)
         return replace(self, dynamics=np.sqrt(factor) * self.dynamics, noise=noise)
 
+    def in_units(self, units: Array) -> "Stage":
+        """With y measured in these."""
+        z, noise = units[: self.size], self.noise
+        slopes = noise.slopes * units / (noise.moved @ z)[:, None]
+        noise = replace(noise, covariance=noise.covariance / z / z[:, None], slopes=slopes)
+        return Stage(
+            self.discrete, self.dynamics * units / z[:, None], self.cost * units * units[:, None], noise
+        )
+
     def absolute(self) -> "Stage":
         """Its results are the sizes of the terms in this one's, and so tell rounding from substance."""
         noise = self.noise
@@ -174,7 +183,7 @@ def semidefinite(matrix: Array) -> bool:
 def definite_inverse(matrix: Array) -> Array | None:
     if matrix.shape[-1] == 1:
         return 1 / matrix if matrix.min() > 0 else None
-    return np.linalg.inv(matrix) if definite(matrix) else None
+    return np.asarray(np.linalg.inv(matrix), float) if definite(matrix) else None
 
 
 def directions(weight: Array, sizes: Array) -> tuple[Array, Array]:

@@ -1,8 +1,10 @@
 """A horizon without end, and coefficients that do not change."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocdsl.methods.method import Progress
 from ocdsl.methods.riccati.algebraic import Escapes, Unsettled, solve_algebraic
@@ -18,54 +20,101 @@ from ocdsl.results.policies import AffineFeedback, QuadraticValue
 from ocdsl.results.solution import SolveError
 
 _CANCELLED = 1e-12  # a cost per unit time this small, beside its terms, is zero
+_UNSTABLE = "The closed loop is unstable: it costs less to let a mode grow than to hold it."
+_RELATIVE = "The value is relative: the cost in excess of the average, added up over all later times."
+
+
+class _Optimum:
+    """Found and checked in units that balance the dynamics; `gain` and `value` are in the user's."""
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        plain, forms = system.stage(system.start)
+        self._units = np.append(
+            _balancing(plain.dynamics[:-1, : system.states]), np.ones(1 + system.controls)
+        )
+        self._z = z = self._units[: plain.size]
+        stage = plain.discounted(system.rate).in_units(self._units)
+        self._gain, gain_error, value, rate, self.change = _solved(stage)
+        self._loop = loop = Loop(stage, self._gain)
+        self.gain, self.gain_error, self.value = self._gain / z, gain_error / z, value / z / z[:, None]
+        rate_size = loop.rate_size(loop.sizes.cost, value)
+        if system.average:
+            self.total, self.gross = rate, rate_size
+        else:
+            self.total, self.gross = expected(system, self.value), gross(system, self.value)
+            if system.rate:
+                self.gross += rate_size / system.rate
+            else:
+                _check_dies_out(system, rate, rate_size, value * stage.noise.covariance)
+        try:
+            self.terms: Array | None = np.array([self._cost(form) for form in forms])
+        except Diverges:
+            self.terms = None
+        self.policy_cost = self._cost(plain.cost) if self.terms is None else float(self.terms.sum())
+
+    def _cost(self, form: Array) -> float:
+        """What one running cost comes to under the feedback, from the Lyapunov equation alone."""
+        form, loop = form * self._units * self._units[:, None], self._loop
+        cost, sizes = closed_form(form, self._gain), closed_form(abs(form), abs(self._gain))
+        value, rate = loop.completed(cost, sizes, loop.solver(cost, sizes)(cost[:-1, :-1]))
+        if self._system.average:
+            return rate
+        if abs(rate) > 100 * _CANCELLED * loop.rate_size(sizes, value):
+            raise Diverges
+        return expected(self._system, value / self._z / self._z[:, None])
 
 
 def stationary(system: System, steps: int | None, accuracy: Accuracy, progress: Progress) -> Answer:
-    plain, forms = system.stage(system.start)
-    stage = plain.discounted(system.rate)
+    stage, n = system.stage(system.start)[0], system.states + 1
     try:
-        gain, gain_error, value, rate, change = _optimum(stage)
-        loop = Loop(stage, gain)
-        rate_size = loop.rate_size(loop.sizes.cost, value)
-        if not system.average and abs(rate) > _CANCELLED * rate_size:
-            raise _endless_cost(system, rate)
-        terms = _terms(system, loop, gain, forms)
-        policy_cost = _cost(system, loop, gain, stage.cost) if terms is None else float(terms.sum())
+        best = _Optimum(system)
     except (Diverges, Escapes, Unsettled, NoMinimum) as fault:
         raise _failure(system, stage, fault) from None
     edges, node = np.array([system.start, math.inf]), np.zeros(1)
-    policy = Policy(
-        AffineFeedback(edges, node, gain[None, None], system.centre),
-        QuadraticValue(edges, node, value[None, None], system.centre, np.array(0.0)),
-        np.array([math.inf]),
-        value,
-        gain_error,
-    )
-    poles = np.sort_complex(np.linalg.eigvals(closed_map(plain.dynamics, gain)[:-1, :-1]))
-    end = system.start + (steps if system.discrete and steps else _window(system, poles))
+    feedback = AffineFeedback(edges, node, best.gain[None, None], system.centre)
+    value = QuadraticValue(edges, node, best.value[None, None], system.centre, np.array(0.0))
+    policy = Policy(feedback, value, np.array([math.inf]), best.value, best.gain_error)
+    poles = np.sort_complex(np.linalg.eigvals(closed_map(stage.dynamics, best.gain)[:-1, :-1]))
+    growth = _growth(system, poles)
+    end = system.start + (steps if system.discrete and steps else _window(system, growth))
     if system.discrete or stage.noise.multiplicative:
         path = forward(system, policy, end, end, steps, accuracy, progress)
     else:
-        path = sampled(system, gain, end, steps or 200)
-    first = {
-        k: expected(system, form[: stage.size, : stage.size])
-        for k, form in system.instants.get(system.start, {}).items()
-    }
-    optimum = rate if system.average else expected(system, value) + sum(first.values())
-    policy_cost += sum(first.values())
-    terms = None if terms is None else terms + [first.get(k, 0) for k in range(len(terms))]
-    monomials = (
-        rate_size if system.average else gross(system, value) + (system.rate and rate_size / system.rate)
+        path = sampled(system, best.gain, end, steps or 200)
+    first = np.zeros(len(system.running))
+    for k, form in system.instants.get(system.start, {}).items():
+        first[k] = expected(system, form[:n, :n])
+    terms = None if best.terms is None else best.terms + first
+    size, rounding = float(np.abs(best.total if terms is None else terms).sum()), ROUNDING * best.gross
+    return Answer(
+        system,
+        policy,
+        path,
+        optimum=best.total + first.sum(),
+        policy_cost=best.policy_cost + first.sum(),
+        terms=terms,
+        error=2 * abs(best.total - best.policy_cost) + best.change * size + rounding,
+        size=size,
+        rounding=rounding,
+        poles=np.column_stack([poles.real, poles.imag]),
+        notes=(_UNSTABLE,) * bool((growth > 0).any()) + (_RELATIVE,) * system.average,
     )
-    size = abs(optimum) if terms is None else float(abs(terms).sum())
-    rounding = ROUNDING * monomials
-    error = 2 * abs(optimum - policy_cost) + change * size + rounding
-    notes = _notes(system, poles)
-    pairs = np.column_stack([poles.real, poles.imag])
-    return Answer(system, policy, path, optimum, policy_cost, terms, error, size, rounding, pairs, notes)
 
 
-def _optimum(stage: Stage) -> tuple[Array, Array, Array, float, float]:
+def _balancing(matrix: Array) -> Array:
+    """Powers of two that make each row about as large as its column (Osborne 1960)."""
+    sizes, units = abs(matrix), np.ones(len(matrix))
+    for _ in range(40):
+        rows, columns = sizes @ units / units, units * (1 / units @ sizes)
+        exponents = np.trunc(np.log2(np.where((rows > 0) & (columns > 0), rows / columns, 1)) / 3)
+        if not exponents.any():
+            break
+        units *= 2**exponents
+    return units
+
+
+def _solved(stage: Stage) -> tuple[Array, Array, Array, float, float]:
     """The gain and its error, the value, the cost per unit time, and the value's last relative change."""
     quadratic, correction = solve_algebraic(stage)
     # The value's linear part does not depend on the gain's offset, and then decides it.
@@ -81,52 +130,30 @@ def _optimum(stage: Stage) -> tuple[Array, Array, Array, float, float]:
     return gain, abs(gain - earlier) + abs(gain - before), value, rate, float(change)
 
 
-def _cost(system: System, loop: Loop, gain: Array, form: Array) -> float:
-    """What one running cost comes to under the feedback, from the Lyapunov equation alone."""
-    cost, sizes = closed_form(form, gain), closed_form(abs(form), abs(gain))
-    value, rate = loop.completed(cost, sizes, loop.solver(cost, sizes)(cost[:-1, :-1]))
-    if system.average:
-        return rate
-    if abs(rate) > 100 * _CANCELLED * loop.rate_size(sizes, value):
-        raise Diverges
-    return expected(system, value)
+def _growth(system: System, poles: NDArray[Any]) -> Array:
+    """The rates of the modes that move. Rounding splits a repeated pole at rest into a slow pair."""
+    growth = np.log(abs(poles) + 1e-300) if system.discrete else poles.real
+    fastest = 1 if system.discrete else abs(poles).max(initial=0)
+    split = growth[growth < 1e-4 * fastest].max(initial=0)
+    moving: Array = growth[abs(growth) > max(1e-12 * fastest, 3 * split)]
+    return moving
 
 
-def _terms(system: System, loop: Loop, gain: Array, forms: list[Array]) -> Array | None:
-    try:
-        return np.array([_cost(system, loop, gain, form) for form in forms])
-    except Diverges:
-        return None
-
-
-def _growth(system: System, poles: Array) -> Array:
-    return np.log(abs(poles) + 1e-300) if system.discrete else poles.real
-
-
-def _window(system: System, poles: Array) -> float:
+def _window(system: System, growth: Array) -> float:
     """Long enough to show the slowest mode die out, and no mode grow out of sight."""
-    growth = _growth(system, poles)
-    still = abs(growth) <= 1e-12 * (1 if system.discrete else abs(poles).max(initial=0))
-    decays, grows = -growth[(growth < 0) & ~still], growth[(growth > 0) & ~still]
+    decays, grows = -growth[growth < 0], growth[growth > 0]
     length = min(8 / decays.min() if len(decays) else 10, 5 / grows.max() if len(grows) else math.inf)
     length = min(length, 10 / system.rate) if system.rate else length
     return min(1000, max(10, math.ceil(length))) if system.discrete else float(f"{length:.2g}")
 
 
-def _notes(system: System, poles: Array) -> tuple[str, ...]:
-    notes = []
-    if _growth(system, poles).max(initial=-1) > 1e-9 * (1 if system.discrete else abs(poles).max(initial=0)):
-        notes.append("The closed loop is unstable: it costs less to let a mode grow than to hold it.")
-    if system.average:
-        notes.append(
-            "The value is relative: the cost in excess of the average, added up over all later times."
-        )
-    return tuple(notes)
-
-
-def _endless_cost(system: System, rate: float) -> SolveError:
+def _check_dies_out(system: System, rate: float, rate_size: float, noise_costs: Array) -> None:
+    if abs(rate) <= _CANCELLED * rate_size:
+        rate = noise_costs.sum()  # a faint noise still adds up, though rounding hides it in the whole rate
+        if not _CANCELLED * abs(noise_costs).sum() < abs(rate) < 2 * _CANCELLED * rate_size:
+            return
     unit = "step" if system.discrete else "unit of time"
-    return SolveError(
+    raise SolveError(
         "infinite" if rate > 0 else "unbounded",
         f"the total is infinite: at best it keeps changing by {abs(rate):.6g} a {unit}, for ever; "
         "use average(...) for that long-run rate, or a discount",

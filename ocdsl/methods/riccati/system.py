@@ -14,7 +14,7 @@ from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import Jacobian, element_name, flatten, size, unflatten
 from ocdsl.model.functionals import discounted
 from ocdsl.model.graph import ZERO, get, stack, substitute
-from ocdsl.model.model import Distribution, Model
+from ocdsl.model.model import Distribution, Model, State
 from ocdsl.results.solution import SolveError
 
 MOST_NOISE_TERMS = 5000
@@ -123,7 +123,7 @@ class System:
 
     @cached_property
     def _multiplying(self) -> tuple[Array, Jacobian]:
-        """Which entries of the sources may multiply a state or a control, and the derivative that says how."""
+        """The sources' entries that may multiply a state or a control, and the derivative that says how."""
         blocks = self._readers[2].blocks
         found = np.zeros(size(self._used), dtype=bool)
         for _, columns, block in blocks:
@@ -140,7 +140,7 @@ class System:
             alone = unflatten(self._used, np.arange(len(multiplying)) == j)
             slopes = _with_column(jacobian(self.at(times, alone)), n, offsets[..., j])
             moved = np.flatnonzero(slopes.reshape(-1, *slopes.shape[-2:]).any(axis=(0, 2)))
-            terms += [(i, j, slopes[..., i, :].copy()) for i in moved]
+            terms += [(int(i), int(j), slopes[..., i, :].copy()) for i in moved]
             if len(terms) > MOST_NOISE_TERMS:
                 message = (
                     f"more than {MOST_NOISE_TERMS} pairs of a state and a noise that multiplies the path"
@@ -198,10 +198,7 @@ class System:
     @cached_property
     def initial(self) -> tuple[Array, Array]:
         """The mean and the covariance of z at the start."""
-        moments = [
-            mean_and_sd(s.start) if isinstance(s.start, Distribution) else (s.start, ZERO * s.symbol)
-            for s in self.model.states
-        ]
+        moments = [_start(state) for state in self.model.states]
         mean, sd = (flatten(self.at(self.start), [pair[k] for pair in moments]) for k in (0, 1))
         return np.append(mean - self.centre, 1), np.diag(np.append(sd**2, 0))
 
@@ -232,6 +229,14 @@ system = lru_cache(maxsize=2)(System)
 
 def gradient(expr: Expr, symbols: Sequence[Expr]) -> list[Expr]:
     return [derivative(expr if s in expr.symbols else ZERO, s) for s in symbols]
+
+
+def _start(state: State) -> tuple[Expr, Expr]:
+    """Its mean and sd."""
+    assert state.start is not None
+    return (
+        mean_and_sd(state.start) if isinstance(state.start, Distribution) else (state.start, 0 * state.symbol)
+    )
 
 
 def _discount(model: Model, costs: Sequence[Expr]) -> tuple[float, list[Expr]]:

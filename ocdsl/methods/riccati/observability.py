@@ -1,0 +1,79 @@
+"""The directions of the state that a cost sees, now or later.
+
+Each number is judged against the sizes of the terms that cancel in it, so a small weight or an odd unit
+never passes for zero.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocdsl.model.expr import Array
+
+_SEEN = 1e-10
+_Mode = tuple[complex, NDArray[np.complex128]]
+
+
+def observed(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array:
+    """Orthonormal rows that span `rows`, and their products with all the powers of the matrix."""
+    basis = _krylov(rows, row_sizes, matrix, sizes)
+    # Powers amplify rounding along a fast mode until it seems to be seen, so modes are also tested alone.
+    while len(basis):
+        reduced = basis @ matrix @ basis.T, abs(basis) @ sizes @ abs(basis.T)
+        hidden = _hidden(rows @ basis.T, row_sizes @ abs(basis.T), *reduced)
+        if not hidden.size:
+            break
+        basis = np.linalg.qr(hidden, "complete")[0][:, hidden.shape[1] :].T @ basis
+    return basis
+
+
+def _krylov(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array:
+    n = len(matrix)
+    basis, magnitudes, count = np.zeros((n, n)), np.zeros((n, n)), 0
+    pending = deque(zip(rows, row_sizes, strict=True))
+    while pending and count < n:
+        row, size = pending.popleft()
+        known = basis[:count]
+        for _ in range(2):
+            row = row - (known @ row) @ known
+        size = size + (magnitudes[:count] @ size) @ magnitudes[:count]
+        if (abs(row) > _SEEN * size).any():
+            basis[count] = row = row / np.linalg.norm(row)
+            magnitudes[count] = abs(row)
+            pending.append((row @ matrix, magnitudes[count] @ sizes))
+            count += 1
+    return basis[:count] if count < n else np.eye(n)
+
+
+def _hidden(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array:
+    """Orthonormal columns that span some modes which the rows do not see (the test of Hautus, 1969)."""
+    found = np.zeros((len(matrix), 0))
+    for rate, mode in _candidates(rows, matrix):
+        mode = np.where(abs(mode) > 1e-14, mode, 0)
+        if (abs(rows @ mode) > _SEEN * row_sizes @ abs(mode)).any():
+            continue
+        if (abs(matrix @ mode - rate * mode) > _SEEN * (sizes @ abs(mode) + abs(rate * mode))).any():
+            continue
+        parts = np.column_stack([mode.real, mode.imag] if rate.imag else [mode.real])
+        new, strengths, _ = np.linalg.svd(parts - found @ (found.T @ parts), full_matrices=False)
+        if strengths.min() > 1e-3:  # one that is nearly known waits until the others are gone
+            found = np.hstack([found, new])
+    return found
+
+
+def _candidates(rows: Array, matrix: Array) -> Iterator[_Mode]:
+    """The eigenvectors; and, for a repeated eigenvalue, those mixes of its modes that the rows see least."""
+    rates, modes = np.linalg.eig(matrix)
+    yield from zip(rates, modes.T, strict=True)
+    norms = np.linalg.norm(rows, axis=1)
+    rows, largest = rows[norms > 0] / norms[norms > 0, None], abs(matrix).max() or 1
+    for group in np.unique(abs(rates - rates[:, None]) <= 1e-4 * largest, axis=0):
+        if group.sum() < 2 or np.linalg.matrix_rank(rows @ modes[:, group], 1e-3) == group.sum():
+            continue
+        rate = rates[group].mean()
+        rate = rate if abs(rate.imag) > 1e-12 * largest else rate.real
+        stacked = np.vstack([(matrix - rate * np.eye(len(matrix))) / largest, rows])
+        _, strengths, directions = np.linalg.svd(stacked, full_matrices=False)
+        yield from ((rate, direction.conj()) for direction in directions[strengths < _SEEN])
