@@ -49,7 +49,7 @@ class Held(sp.Expr):  # type: ignore[misc]
 
 class Where(Held):
     def standard(self, *args: Sym) -> Sym:
-        return sp.Piecewise((args[1], args[0]), (args[2], True))
+        return sp.Piecewise((args[1], args[0]), (args[2], True), evaluate=isinstance(args[0], BooleanAtom))
 
 
 class Least(Held):
@@ -167,8 +167,8 @@ class Lowering:
         self._pieces: dict[Expr, list[Expr]] = {}
         self._ranges: dict[Sym, tuple[int, int]] = {}
         self._data: dict[object, Sym] = {}
-        self._free = [sp.Symbol(fresh(name)) for name in "ij"]
-        self._bound = [sp.Symbol(fresh(name)) for name in "kl"]
+        self._free: list[Sym] = []
+        self._bound: list[Sym] = []
 
     def name(self, expr: Expr, make: Callable[[], Sym], smallest: int = 2) -> None:
         """Show a scalar by the symbol that `make` returns, if it is needed and has at least this size."""
@@ -176,7 +176,7 @@ class Lowering:
 
     def indices(self, over: Sequence[Expr]) -> list[Range]:
         """The letters for these free indices, with their ranges."""
-        self._free += [sp.Symbol(self.fresh("i")) for _ in over[len(self._free) :]]
+        self._free += [sp.Symbol(self.fresh(*"ijrs")) for _ in over[len(self._free) :]]
         return [(letter, i.data.first, i.data.last) for letter, i in zip(self._free, over, strict=False)]
 
     def __call__(self, expr: Expr, over: Sequence[Expr] = ()) -> Sym:
@@ -296,8 +296,6 @@ class Lowering:
         return self._data[i]
 
     def _compute(self, e: Expr, args: list[Sym]) -> Sym:
-        if e.op == "where" and args[2] == 0 and (delta := _delta(truth(args[0]))) is not None:
-            return delta * args[1]
         if e.op in _OPERATIONS:
             return _OPERATIONS[e.op](*args)
         if e.op in REDUCTIONS:
@@ -316,11 +314,9 @@ class Lowering:
         if array.op == "stack":
             return _chosen(at, entries, array.shape)
         base = self.array(array)
-        if base in self.diagonal and position[0] is not position[1]:
-            return sp.KroneckerDelta(*at) * base[at[0], at[0]]
-        if base in self.symmetric and _age(position[1]) < _age(position[0]):
+        if (base in self.symmetric or base in self.diagonal) and _age(position[1]) < _age(position[0]):
             at.reverse()
-        return base[tuple(at)]
+        return sp.KroneckerDelta(*at) * base[at[0], at[0]] if base in self.diagonal else base[tuple(at)]
 
     def _lookup(self, e: Expr) -> Sym:
         """A function that knows its values, so that `evalf` and `lambdify` work."""
@@ -384,13 +380,13 @@ class Lowering:
         """For an index that binds over `term`."""
         used = term.atoms(sp.Symbol).union(taken)
         if used.issuperset(self._bound):
-            self._bound.append(sp.Symbol(self.fresh("m", "n", "k1")))
+            self._bound.append(sp.Symbol(self.fresh(*"klmnrs")))
         return next(letter for letter in self._bound if letter not in used)
 
 
 def number(value: Number) -> Sym:
     """Exact unless it is large, since sympy would work out `2^value` in full."""
-    if isinstance(value, float) or abs(value) > 10**7:
+    if isinstance(value, float) or not -(10**7) <= value <= 10**7:
         return sp.Float(float(value))
     return sp.Rational(*Fraction(value).as_integer_ratio())
 
@@ -414,6 +410,21 @@ def _delta(test: Sym) -> Sym | None:
     if all(isinstance(p, sp.Eq) and all(s.is_Dummy for s in p.free_symbols) for p in parts):
         return sp.Mul(*(sp.KroneckerDelta(*p.args) for p in parts))
     return None
+
+
+def _where(test: Sym, then: Sym, otherwise: Sym) -> Sym:
+    factor, rest = then.as_coeff_Mul(rational=True) if otherwise == 0 else (1, then)
+    delta = _delta(truth(test)) if otherwise == 0 and not then.has(sp.oo, -sp.oo, sp.nan) else None
+    return factor * Where(truth(test), rest, otherwise) if delta is None else delta * then
+
+
+def _product(*factors: Sym) -> Sym:
+    """sympy turns `2*(x - 1)` into `2*x - 2`; beside another factor the 2 comes out again."""
+    splits = (factor.primitive() if factor.is_Add else (sp.S.One, factor) for factor in factors)
+    parts = (
+        split if split[0].is_Integer else (factor,) for factor, split in zip(factors, splits, strict=True)
+    )
+    return sp.Mul(*itertools.chain.from_iterable(parts))
 
 
 def truth(value: Sym) -> Sym:
@@ -455,8 +466,8 @@ _OPERATIONS: dict[str, Callable[..., Sym]] = {
     "pi": lambda: sp.pi,
     "add": sp.Add,
     "neg": lambda a: -a,
-    "mul": sp.Mul,
-    "div": lambda a, b: a / b,
+    "mul": _product,
+    "div": lambda a, b: _product(a, 1 / b),
     "pow": _power,
     "exp": _exp,
     "abs": Magnitude,
@@ -467,5 +478,5 @@ _OPERATIONS: dict[str, Callable[..., Sym]] = {
     "and": _indicator(lambda a, b: sp.And(truth(a), truth(b))),
     "or": _indicator(lambda a, b: sp.Or(truth(a), truth(b))),
     "not": _indicator(lambda a: sp.Not(truth(a))),
-    "where": lambda test, a, b: Where(truth(test), a, b),
+    "where": _where,
 }

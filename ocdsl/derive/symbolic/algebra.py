@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import reduce
 
 import sympy as sp
 
@@ -9,24 +10,23 @@ from ocdsl.lowering.sympy import Sym
 
 _MOST_TERMS = 120
 _MOST_DEGREE = 16
-_MOST_UNKNOWNS = 12
+_MOST_UNKNOWNS = 14
+_MOST_VOLUME = 10_000
 
 
 def size(expr: Sym) -> int:
     return 1 if expr.is_Indexed else 1 + sum(map(size, expr.args))
 
 
-def unrolled(expr: Sym, most: float = math.inf) -> Sym:
-    """With each sum and product written out, unless that takes more terms than this."""
+def unrolled(expr: Sym) -> Sym:
+    """With each sum and product written out."""
     if not expr.has(sp.Sum, sp.Product):
         return expr
     if not isinstance(expr, sp.Sum | sp.Product):
-        return expr.func(*(unrolled(arg, most) for arg in expr.args))
+        return expr.func(*map(unrolled, expr.args))
     *inner, (k, first, last) = expr.limits
-    term, count = expr.func(expr.function, *inner) if inner else expr.function, int(last - first) + 1
-    if count > most:
-        return expr
-    terms = (unrolled(term.xreplace({k: first + at}), most / count) for at in range(count))
+    term = expr.func(expr.function, *inner) if inner else expr.function
+    terms = (unrolled(term.xreplace({k: sp.Integer(at)})) for at in range(first, last + 1))
     return (sp.Add if isinstance(expr, sp.Sum) else sp.Mul)(*terms)
 
 
@@ -70,11 +70,50 @@ def expanded(expr: Sym) -> Sym:
     return masked(sp.expand, expr) if is_small(expr) else expr
 
 
-def factored(expr: Sym, most: int = _MOST_TERMS) -> Sym:
+def factored(expr: Sym) -> Sym:
     """As one fraction in lowest terms, if that is cheap to find."""
-    if not is_small(expr, most) or expr.has(sp.oo, -sp.oo, sp.zoo, sp.nan):
+    return expr if expr.has(sp.oo, -sp.oo, sp.zoo, sp.nan) else masked(_factored, expr)
+
+
+class _TooLongError(Exception):
+    pass
+
+
+def _factored(expr: Sym) -> Sym:
+    unknowns = sorted(expr.free_symbols, key=str)
+    if not 0 < len(unknowns) <= _MOST_UNKNOWNS:
         return expr
-    return masked(lambda e: sp.factor(e) if len(e.free_symbols) <= _MOST_UNKNOWNS else e, expr)
+    field = sp.field(unknowns, sp.QQ)[0]
+
+    def fraction(e: Sym) -> Sym:
+        if e.is_Atom:
+            return field(e)
+        if e.is_Pow and abs(e.exp) > _MOST_DEGREE:
+            raise _TooLongError
+        parts = (
+            [fraction(e.base) ** int(sp.sign(e.exp))] * abs(int(e.exp)) if e.is_Pow else map(fraction, e.args)
+        )
+        return reduce(lambda a, b: _checked(a + b if e.is_Add else a * b), parts)
+
+    try:
+        whole = fraction(expr)
+    except (_TooLongError, ZeroDivisionError):
+        return expr
+    return _without_minus(sp.factor(whole.numer.as_expr()) / sp.factor(whole.denom.as_expr()))
+
+
+def _without_minus(product: Sym) -> Sym:
+    """`-(x - 1)` as `1 - x`."""
+    sums = [f for f in sp.Mul.make_args(product) if f.is_Add and f.as_coeff_Add()[0] < 0]
+    return (-product / sums[0]) * -sums[0] if sums and product.as_coeff_Mul()[0] < 0 else product
+
+
+def _checked(fraction: Sym) -> Sym:
+    """The cost of a common divisor, and of factoring, grows with the product of the degrees."""
+    for part in (fraction.numer, fraction.denom):
+        if len(part) > _MOST_TERMS or math.prod(max(0, n) + 1 for n in part.degrees()) > _MOST_VOLUME:
+            raise _TooLongError
+    return fraction
 
 
 def tidy(expr: Sym) -> Sym:
@@ -88,7 +127,8 @@ def tidy(expr: Sym) -> Sym:
 
 def neat(expr: Sym) -> Sym:
     """The shortest of a few forms of a finished result."""
-    return min((factored(expr, 40), expanded(expr), expr), key=size)
+    best = min((factored(expr), expanded(expr)), key=size)
+    return best if size(best) < size(expr) - 1 else expr
 
 
 def combination(expr: Sym, unknowns: Collection[Sym]) -> dict[Sym, Sym]:
@@ -121,7 +161,7 @@ def inverse(matrix: Sym) -> Sym | None:
     rows = matrix.row_join(sp.eye(n)).tolist()
     for k in range(n):
         pivots = [r for r in range(k, n) if rows[r][k] != 0]
-        if not pivots or not all(is_small(entry, 40) for row in rows for entry in row):
+        if not pivots or any(size(entry) > 100 for row in rows for entry in row):
             return None
         best = min(pivots, key=lambda r: size(rows[r][k]))
         rows[k], rows[best] = rows[best], rows[k]

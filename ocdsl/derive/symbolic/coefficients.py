@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 import sympy as sp
 
 from ocdsl.derive.linear_quadratic import linear_quadratic
-from ocdsl.derive.structure import Unfit, cost
+from ocdsl.derive.noise_moments import draws
+from ocdsl.derive.structure import cost
 from ocdsl.derive.symbolic.algebra import tidy
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.sympy import Sym
-from ocdsl.model.arrays import broadcast, entries, inner, reduce_all, row
-from ocdsl.model.calculus import degree, derivative, partial
+from ocdsl.model.arrays import broadcast, entries
+from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
 from ocdsl.model.functionals import Cost
-from ocdsl.model.graph import ONE, ZERO, get, indices, reduce, substitute, tabulate
-from ocdsl.model.model import Distribution
+from ocdsl.model.graph import ONE, ZERO, get, indices, substitute
 
 MOST_WRITTEN = 10  # rows or columns of a matrix that is shown in full
 _Blocks = Callable[[Expr, Expr], Expr]
@@ -45,68 +45,20 @@ def system(scope: Scope) -> System:
     dynamics = [state.dynamics[0] for state in model.states]
     rates = [pick(d.rate, plain, 1) for d, plain in zip(dynamics, settled.rates, strict=True)]
     diffusions = [pick(d.diffusion, plain, 1) for d, plain in zip(dynamics, settled.diffusions, strict=True)]
-    names = ("running", "average", "terminal")
     parts = replace(
-        settled.cost, **{n: pick(getattr(written, n), getattr(settled.cost, n), 2) for n in names}
+        settled.cost,
+        running=pick(written.running, settled.cost.running, 2),
+        average=pick(written.average, settled.cost.average, 2),
+        terminal=pick(written.terminal, settled.cost.terminal, 2),
     )
-    for noise in scope.noises:
-        if any(argument.mentions("state", "control", "noise") for argument in noise.law.arguments):
-            raise Unfit(noise.span, f"the law of '{noise.symbol.name}' depends on the path")
     if not model.time.discrete:
         return System(rates, diffusions, {n.symbol: n.law.arguments[0] for n in scope.noises}, parts)
-    return _centred(scope, rates, parts)
-
-
-def _centred(scope: Scope, rates: list[Expr], parts: Cost) -> System:
-    model = scope.model
     assert model.objective is not None
-    moments = {noise.symbol: _moments(noise.law) for noise in model.noises}
-    means = {w: mean for w, (mean, _) in moments.items()}
-    variances = {noise.symbol: moments[noise.symbol][1] for noise in scope.noises}
-    for state, rate in zip(model.states, rates, strict=True):
-        if degree(rate, variances) > 1:
-            raise Unfit(state.dynamics[0].span, f"the step of '{state.name}' is not linear in the noise")
-
-    def expected(e: Expr) -> Expr:
-        if degree(e, variances) > 2:
-            raise Unfit(model.objective.span, "the cost is not quadratic in the noise")  # type: ignore[union-attr]
-        for w, variance in variances.items():
-            at = indices(w.shape)
-            e += reduce("sum", at, get(variance, *at) * partial(partial(e, w, at), w, at)) / 2
-        return substitute(e, means)
-
-    def linear(rate: Expr) -> Expr:
-        at = indices(rate.shape)
-        terms = []
-        for w in variances:
-            by = indices(w.shape)
-            terms.append(reduce("sum", by, partial(get(rate, *at), w, by) * get(w, *by)))
-        return tabulate(at, sum(terms, ZERO))
-
-    parts = replace(parts, running=expected(parts.running), average=expected(parts.average))
-    return System([substitute(rate, means) for rate in rates], list(map(linear, rates)), variances, parts)
-
-
-def _moments(law: Distribution) -> tuple[Expr, Expr]:
-    """The mean and the variance."""
-    if law.name != "choice":
-        return _MOMENTS[law.name](*law.arguments)
-    values, chances = law.arguments
-    at = indices(values.shape[:-1])
-    mean = inner(row(values, *at), row(chances, *at))
-    return tabulate(at, mean), tabulate(
-        at, reduce_all("sum", row(chances, *at) * (row(values, *at) - mean) ** 2)
-    )
-
-
-_MOMENTS: dict[str, Callable[..., tuple[Expr, Expr]]] = {
-    "normal": lambda mean, sd: (mean, sd**2),
-    "uniform": lambda a, b: ((a + b) / 2, (b - a) ** 2 / 12),
-    "bernoulli": lambda p: (p, p * (1 - p)),
-    "binomial": lambda n, p: (n * p, n * p * (1 - p)),
-    "poisson": lambda rate: (rate, rate),
-    "beta": lambda a, b: (a / (a + b), a * b / ((a + b) ** 2 * (a + b + 1))),
-}
+    uses = [(rate, 1, d.span) for rate, d in zip(rates, dynamics, strict=True)]
+    noise = draws(model, uses + [(part, 2, model.objective.span) for part in (parts.running, parts.average)])
+    parts = replace(parts, running=noise.mean(parts.running), average=noise.mean(parts.average))
+    units = {source: broadcast(ONE, source.shape) for source in noise.sources}
+    return System(list(map(noise.mean, rates)), list(map(noise.deviation, rates)), units, parts)
 
 
 class Coefficients:
@@ -138,7 +90,7 @@ class Coefficients:
         blocks = {at: e for at, e in blocks.items() if any(v[0] != 0 for v, _ in self.scope.elements(e))}
         if not blocks:
             return None
-        own = self._param(*blocks.values()) if len(rows) == len(columns) == 1 else None
+        own = self._param(wish, *blocks.values()) if len(rows) == len(columns) == 1 else None
         name = sp.MatrixSymbol(own or self.scope.names.fresh(wish), size(rows), size(columns))
         if max(name.shape) <= MOST_WRITTEN:
             self.written[name] = value = self._in_full(rows, columns, blocks)
@@ -149,10 +101,10 @@ class Coefficients:
             self._by_entries(name, blocks, plain=len(rows) == len(columns) == 1)
         return name
 
-    def _param(self, block: Expr) -> str | None:
+    def _param(self, wish: str, block: Expr) -> str | None:
         alike = (s for s in block.symbols if s.constant and s.shape == block.shape)
         same = (s for s in alike if all(a == b for (a, b), _ in self.scope.elements(block, s)))
-        return min((s.name for s in same), default=None)
+        return min((s.name for s in same if len(s.shape) == 2 or s.name == wish.rstrip("1")), default=None)
 
     def _in_full(
         self, rows: Sequence[Expr], columns: Sequence[Expr], blocks: dict[tuple[Expr, Expr], Expr]

@@ -34,7 +34,7 @@ class Diffusion:
                 raise Unfit(c.span, "the constraint spans several times, so the state alone does not show it")
         self.drifts = [state.dynamics[0].rate for state in model.states]
         self.covariance = Covariance.of(scope)
-        self.density = scope.letter("density", "ρ", "ϱ", "q")
+        self.density = scope.letter("density", "ρ", "q", "n")
 
     def _of_state(self, function: Expr) -> Sym:
         return Applied(self.scope.lower(function), self.scope.t, *map(self.scope.lower.array, self.model.x))
@@ -99,11 +99,11 @@ class Diffusion:
         self._write_losses(page, lower(psi))
 
     def backward_drift(self, page: Page) -> None:
-        scope, lower, rho = self.scope, self.scope.lower, self.density
+        scope, rho = self.scope, self.density
         page.section("Backward drift")
         head = scope.letter("backward drift", "b", "β", "a")
-        page.say("The mean rate of change over the instant before a state is reached, where ", self._of_state(rho),
-                 " solves the Fokker-Planck equation", *self._given())  # fmt: skip
+        meaning = "The mean rate of change over the instant before a state is reached, where "
+        page.say(meaning, self._of_state(rho), " solves the Fokker-Planck equation", *self._given())
         slopes = {x: scope.slope(rho, x) / rho for x in self.model.x}
         # Noise that depends on a control depends on the state through its feedback law.
         steering = [u for u in self.model.u if self.covariance.mentions([u])]
@@ -140,8 +140,9 @@ class Diffusion:
             page.show_condition(substitute(constraint.condition, {f: f.args[-1] for f in found}))
         for seen in model.observations:
             data = scope.new(seen.data, lambda: scope.names.fresh("y", "data"), seen.data.shape[1:])
-            page.say("At each of the times ", written(scope, seen.times), ", ", function, " is multiplied by the "
-                     "likelihood of that time's entry ", scope.lower.array(data), " of ", scope.lower.array(seen.data), ":")  # fmt: skip
+            times, entry, whole = written(scope, seen.times), *map(scope.lower.array, (data, seen.data))
+            likelihood = " is multiplied by the likelihood of that time's entry "
+            page.say("At each of the times ", times, ", ", function, likelihood, entry, " of ", whole, ":")
             write_law(page, data, seen.law)
 
 

@@ -10,10 +10,10 @@ import sympy as sp
 from ocdsl.derive.structure import Unfit
 from ocdsl.derive.symbolic import layout
 from ocdsl.derive.symbolic.algebra import unrolled
+from ocdsl.derive.symbolic.latex import Latex
 from ocdsl.derive.symbolic.notation import Partial, equation
 from ocdsl.derive.symbolic.page import Formula, Section
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.derive.symbolic.typeset import Latex
 from ocdsl.lowering.sympy import Sym, standard
 
 
@@ -81,16 +81,12 @@ class Derivation:
         expr = unrolled(expr.lhs - expr.rhs if isinstance(expr, sp.Eq) else expr)
         given = {self.symbols[name]: unrolled(sp.S(formula)) for name, formula in functions.items()}
         for atom in expr.atoms(sp.Symbol, sp.Indexed):
-            name = atom.base.name if atom.is_Indexed else atom.name
-            function, by = self._scope.derivatives.get(name, (None, ()))
-            if function is not None and function.name in functions and not function.shape:
+            name = atom.base if atom.is_Indexed else atom
+            function, by = self._scope.derivatives.get(name.name, (None, ()))
+            if function and function.name in functions and name == self.symbols[name.name]:
                 at = iter(getattr(atom, "indices", ()))
-                variables = [
-                    self.symbols[v.name][tuple(next(at) for _ in v.shape)]
-                    if v.shape
-                    else self.symbols[v.name]
-                    for v in by
-                ]
+                places = [(self.symbols[v.name], tuple(next(at) for _ in v.shape)) for v in by]
+                variables = [base[place] if place else base for base, place in places]
                 given[atom] = _derivative(given[self.symbols[function.name]], *variables)
         return expr.xreplace(given).replace(Partial, _derivative)
 

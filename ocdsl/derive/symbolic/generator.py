@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.derive.temperature import covariance_times
-from ocdsl.model.arrays import broadcast, inner, row
+from ocdsl.model.arrays import broadcast, inner
 from ocdsl.model.calculus import derivative, partial
 from ocdsl.model.expr import Expr
-from ocdsl.model.graph import ZERO, apply, get, indices, reduce, substitute, symbol, tabulate
+from ocdsl.model.graph import ZERO, apply, get, indices, reduce, substitute, symbol
 
 
 class Covariance:
@@ -64,17 +64,8 @@ class Covariance:
     def curvature(self, scope: Scope, function: Expr) -> Expr:
         """Tr(D ∇²)/2 of an unknown function."""
         order = {x: k for k, x in enumerate(self._vector)}
-        terms = []
-        for a in self._product:
-            over = indices(a.shape)
-            rows = {}
-            for b in (b for b, v in self._vector.items() if v in self._product[a].symbols):
-                if order[a] <= order[b]:
-                    rows[b] = row(scope.slope(function, a, b), *over)
-                else:
-                    rest = indices(b.shape)
-                    rows[b] = tabulate(rest, get(scope.slope(function, b, a), *rest, *over))
-            terms.append(reduce("sum", over, get(self.times(a, rows), *over)) / 2)
+        upper = [(a, b) for a, b in self.pairs() if order[a] <= order[b]]
+        terms = (inner(self.block(a, b), scope.slope(function, a, b)) / (1 + (a is b)) for a, b in upper)
         return apply("add", ZERO, *terms)
 
 

@@ -1,4 +1,4 @@
-"""The closing section: what each name in the formulas stands for, and what was read from the params' values."""
+"""The closing section: what the names in the formulas stand for, and what the params' values decided."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

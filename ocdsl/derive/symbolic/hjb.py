@@ -36,8 +36,12 @@ class Hjb:
     def _minimizer(self, phase: int) -> Minimizer:
         drifts = [state.dynamics[phase].rate for state in self.model.states]
         hamiltonian = self.programme.running + generator(self.scope, self.unknown.symbol, drifts)
-        going_on = [apply("not", self.choice)] if self.choice else []
-        return Minimizer(self.scope, hamiltonian, self.programme.conditions(phase) + going_on)
+        conditions = self.programme.conditions(phase)
+        used = {s for e in (hamiltonian, *conditions) for s in e.symbols}
+        stopping = {u for u in self.model.u if self.choice and u in self.choice.symbols}
+        if self.choice and stopping & used:
+            return Minimizer(self.scope, hamiltonian, [*conditions, apply("not", self.choice)])
+        return Minimizer(self.scope, hamiltonian, conditions, without=stopping)  # they decide nothing else
 
     def write_hamiltonian(self, page: Page) -> None:
         """Under noise it holds the cost-to-go's second derivatives too."""
@@ -63,23 +67,25 @@ class Hjb:
             self.programme.introduce(page, _SUBSCRIPTS)
         minimizer = self._minimizer(phase)
         hamiltonian = lower(minimizer.hamiltonian)
-        controls = [lower.array(u) for u in self.model.u]
+        controls = [lower.array(u) for u in dict.fromkeys(d.control.symbol for d in minimizer.decisions)]
         page.show(before := self._equation(Minimum(hamiltonian, *controls) if controls else hamiltonian))
         page.keep("hjb", before)
         if self.scope.noises:
             page.keep("hamiltonian", hamiltonian)
-        self.programme.write_limits(page, phase)
+        if controls:
+            self.programme.write_limits(page, phase)
         if self.choice:
-            page.say("The first entry is for stopping, and counts where a control can meet ",
-                     self.scope.condition(self.choice), "; the minimum is over the controls that do not.")  # fmt: skip
+            words = "The first entry is for stopping, and counts where a control can meet "
+            page.say(words, self.scope.condition(self.choice), "; the second is for going on.")
         if not controls:
             return
-        page.say("With ", self.symbol, " for the bracket, the minimum is at:")
+        page.say("The optimal control minimises the bracket, ", self.symbol, ":")
         minimizer.write(page, "feedback", self.symbol)
         if (least := minimizer.least()) is not None:
             page.say("After minimising:")
-            page.show(after := self._equation(tidy(least)))
-            page.keep("hjb_minimized", after)
+            least = tidy(least)
+            page.show(self._equation(minimizer.shortened(least)))
+            page.keep("hjb_minimized", self._equation(least))
 
     def _equation(self, right: Sym) -> Sym:
         scope, programme, j = self.scope, self.programme, self.unknown.symbol

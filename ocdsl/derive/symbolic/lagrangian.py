@@ -135,6 +135,12 @@ class Lagrangian:
             test = model.stop.condition
             if model.time.discrete or test.op not in ("lt", "le", "eq") or test.mentions("control"):
                 raise Unfit(model.stop.span, "stopping is not the reaching of one surface in continuous time")
+            if (
+                model.phases
+                or not model.time.end.constant
+                or self.moments.keys() - {self.end, model.time.start}
+            ):
+                raise Unfit(model.stop.span, "the process may stop before a waypoint, a phase or a free end")
             yield Relation((), ONE, substitute(apply("eq", *test.args), self.at(self.end)))
         if model.time.discrete and not model.endless:
             for relation in (m.relation for m in self.along if not m.residual.mentions("control")):

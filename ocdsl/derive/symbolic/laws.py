@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import sympy as sp
 
-from ocdsl.derive.symbolic.algebra import combination, size, tidy
+from ocdsl.derive.symbolic.algebra import combination, neat, size, tidy
+from ocdsl.derive.symbolic.notation import Wrap
 from ocdsl.derive.symbolic.page import Words
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.sympy import Clip, Greatest, Least, Magnitude, Sym, Where
@@ -48,6 +50,7 @@ class Law:
     gain: Sym | None = None  # H there, minus H at u = 0
     least: Sym | None = None  # the least value of the terms of H that hold u
     switch: Sym | None = None  # of a bang-bang control
+    shown: Sym | None = None  # where that reads better than the value
     convex: bool = True
 
 
@@ -76,15 +79,15 @@ def _quadratic(scope: Scope, e: Element, parts: dict[Sym, Sym]) -> Law | None:
     if not {e.u} <= parts.keys() <= {e.u, _ONE}:
         return None
     a, b = tidy(parts[e.u]), parts.get(_ONE, sp.S.Zero)
-    sign, vertex = scope.sign(a), -b / a
-    value, convex = e.clipped(vertex), sp.Gt(a, 0, evaluate=False)
+    sign, vertex = scope.sign(a), neat(-b / a)
+    value = e.clipped(vertex)
     if sign != 1 and e.boxed:
         end = e.end(tidy(b + a * (e.low + e.high) / 2))
-        return Law(end if sign == -1 else Where(convex, value, end), convex=False)
+        return Law(end if sign == -1 else Where(_positive(a), value, end), convex=False)
     if sign == -1:
         return None
     gain = -(b**2) / (2 * a) if value is vertex else a * value**2 / 2 + b * value
-    return Law(value, _proviso(a, sign), gain)
+    return Law(value, _proviso(scope, a), gain)
 
 
 def _sparse(scope: Scope, e: Element, parts: dict[Sym, Sym]) -> Law | None:
@@ -93,14 +96,15 @@ def _sparse(scope: Scope, e: Element, parts: dict[Sym, Sym]) -> Law | None:
     if not {kink} <= parts.keys() <= {kink, e.u, _ONE}:
         return None
     a, b, c = (parts.get(part, sp.S.Zero) for part in (e.u, _ONE, kink))
-    if scope.sign(c) != 1 or not (scope.sign(a) == 1 or (a == 0 and e.boxed)):
+    weights = [c] if a == 0 else [c, a]
+    if any(scope.sign(weight) == -1 for weight in weights) or (a == 0 and not e.boxed):
         return None
     if a == 0:
         idle = e.clipped(sp.S.Zero) if not scope.value(e.low) <= 0 <= scope.value(e.high) else sp.S.Zero
         value = Where(sp.Lt(b, -c, evaluate=False), e.high, Where(sp.Gt(b, c, evaluate=False), e.low, idle))
     else:
         value = e.clipped(-sp.sign(b) * Greatest(Magnitude(b) - c, 0) / a)
-    return Law(value, _proviso(c, 1), a * value**2 / 2 + b * value + c * Magnitude(value))
+    return Law(value, _proviso(scope, *weights), a * value**2 / 2 + b * value + c * Magnitude(value))
 
 
 def _heading(scope: Scope, e: Element, parts: dict[Sym, Sym]) -> Law | None:
@@ -117,8 +121,12 @@ def _heading(scope: Scope, e: Element, parts: dict[Sym, Sym]) -> Law | None:
     ends = [end + side * sp.pi for end, side in ((e.low, 1), (e.high, -1)) if not end.is_infinite]
     middle = sp.Add(*ends) / max(1, len(ends))
     centre = turn * middle + shift if ends else sp.S.Zero
-    cos, sin = sp.cos(centre), sp.sin(centre)
-    best = turn * (centre + sp.atan2(c * sin - s * cos, -c * cos - s * sin) - shift)
+    if (2 * centre / sp.pi).is_Integer:
+        cos, sin = sp.cos(centre), sp.sin(centre)
+        away = sp.atan2(c * sin - s * cos, -c * cos - s * sin)
+    else:
+        away = Wrap(sp.atan2(neat(-s), neat(-c)) - centre)
+    best = turn * (centre + away - shift)
     if e.boxed and not scope.value(e.high - e.low) >= 2 * math.pi:
         return Law(e.clipped(best), convex=False)
     return Law(best, least=-sp.sqrt(s**2 + c**2), convex=False)
@@ -129,51 +137,67 @@ def _invertible(scope: Scope, e: Element, parts: dict[Sym, Sym]) -> Law | None:
     shapes = [part for part in parts if part != 1]
     if len(shapes) != 1 or size(shapes[0]) > 30:
         return None
-    left, right = shapes[0], -parts.get(_ONE, sp.S.Zero) / parts[shapes[0]]
-    rising, needs = scope.sign(parts[left]), []
+    left, weight = shapes[0], parts[shapes[0]]
+    right, positive, rooted = -parts.get(_ONE, sp.S.Zero) / weight, [], False
     while left != e.u:
-        step = _undone(scope, left, right, e.u)
-        if step is None or rising is None:
+        if (step := _undone(scope, left, right, e.u)) is None:
             return None
-        needs += [right] * step[3]
-        left, right, rising = step[0], tidy(step[1]), step[2] and rising * step[2]
-    if rising != 1:
+        rooted = left.is_Pow and step.positive is right  # the last step decides
+        left, right, weight = step.left, tidy(step.right), weight * step.direction
+        positive.append(step.positive)
+    if scope.sign(weight) in (0, -1):  # H is not convex
         return None
-    provisos = [sp.Gt(need, 0, evaluate=False) for need in needs if scope.sign(need) != 1]
-    return Law(e.clipped(right), ("where ", sp.And(*provisos)) if provisos else ())
+    doubtful = [need for need in (weight, *positive) if scope.sign(need) != 1]
+    stays_positive = e.low == 0 and rooted
+    return Law((replace(e, low=-sp.oo) if stays_positive else e).clipped(right), _proviso(scope, *doubtful))
 
 
-def _undone(scope: Scope, left: Sym, right: Sym, u: Sym) -> tuple[Sym, Sym, int | None, bool] | None:
-    """`left = right` with one operation undone; its direction; and whether `right` must be positive."""
-    if isinstance(left, sp.exp | sp.log):
-        return left.args[0], left.inverse()(right), 1, isinstance(left, sp.exp)
+class _Step(NamedTuple):
+    """An equation with one operation undone."""
+
+    left: Sym
+    right: Sym
+    direction: Sym  # it has the sign of that operation's slope
+    positive: Sym = _ONE  # what must be so for the step to be possible
+
+
+def _undone(scope: Scope, left: Sym, right: Sym, u: Sym) -> _Step | None:
+    if isinstance(left, sp.exp):
+        return _Step(left.args[0], sp.log(right), _ONE, right)
+    if isinstance(left, sp.log):
+        return _Step(left.args[0], sp.exp(right), _ONE)
     if left.is_Pow and not left.exp.has(u):
         n = scope.value(left.exp)
         if left.exp.is_Integer and n > 0 and n % 2:
-            return left.base, sp.sign(right) * Magnitude(right) ** (1 / left.exp), 1, False
+            return _Step(left.base, sp.sign(right) * Magnitude(right) ** (1 / left.exp), _ONE)
         # A whole power has another branch, unless the base is positive or came from a logarithm.
         if math.isnan(n) or n == 0 or (n % 1 == 0 and n != -1 and not _never_negative(scope, left.base)):
             return None
-        return left.base, right ** (1 / left.exp), 1 if n > 0 else -1, True
+        return _Step(left.base, right ** (1 / left.exp), sp.S(1 if n > 0 else -1), right)
+    if not (square := (u / left) ** 2 - u**2).has(u):  # the slope of an arc length, sqrt(square + u^2)
+        return _Step(u, right * sp.sqrt(square) / sp.sqrt(1 - right**2), _ONE, 1 - right**2)
     terms = combination(left, [u])
     offset = terms.pop(_ONE, sp.S.Zero)
     if len(terms) != 1 or left in terms:
         return None
     ((inner, factor),) = terms.items()
-    return inner, (right - offset) / factor, scope.sign(factor), False
+    return _Step(inner, (right - offset) / factor, factor)
 
 
 def _never_negative(scope: Scope, e: Sym) -> bool:
     return scope.sign(e + sp.Dummy(positive=True)) == 1
 
 
-def _proviso(weight: Sym, sign: int | None) -> Words:
-    if weight.is_number:
-        return ()
-    return (
-        "since " if sign else "where ",
-        sp.Gt(weight.as_coeff_Mul()[1] * sp.sign(weight.as_coeff_Mul()[0]), 0, evaluate=False),
-    )
+def _positive(weight: Sym) -> Sym:
+    number, rest = weight.as_coeff_Mul()
+    return (sp.Gt if number > 0 else sp.Lt)(rest, 0, evaluate=False)
+
+
+def _proviso(scope: Scope, *weights: Sym) -> Words:
+    """What a law needs to be positive: known to be so from the params' values, or not."""
+    needs = [weight for weight in weights if not weight.is_number]
+    known = all(scope.sign(need) == 1 for need in needs)
+    return ("since " if known else "where ", sp.And(*map(_positive, needs))) if needs else ()
 
 
 _RULES: tuple[Callable[[Scope, Element, dict[Sym, Sym]], Law | None], ...] = (

@@ -4,15 +4,19 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
+from ocdsl.derive.symbolic.latex import Latex
 from ocdsl.derive.symbolic.names import GREEK
 from ocdsl.derive.symbolic.page import Formula, Section, Words
-from ocdsl.derive.symbolic.typeset import Latex, Text
+from ocdsl.derive.symbolic.text import Text
 
 _WIDTH = 100
 _LATEX_WIDTH = 75  # in symbols, roughly
 _SPECIAL = {
     **{c: f"\\{c}" for c in "#$%&_{}"},
-    **{"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "…": r"\dots{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "…": r"\dots{}",
     **{c: f"${symbol}$" for c, symbol in {"<": "<", ">": ">", "|": "|", "·": r"\cdot"}.items()},
     **{c: f"$\\{word}$" for c, word in GREEK.items()},
 }
@@ -40,8 +44,10 @@ def latex(sections: Sequence[Section], typeset: Latex) -> str:
     for section in sections:
         parts.append(rf"\subsection*{{{_tex(section.title)}}}")
         for block in section.blocks:
-            display = isinstance(block, Formula)
-            parts.append(f"\\[ {_display(block, typeset)} \\]" if display else _inline(block, _tex, typeset))
+            if isinstance(block, Formula):
+                parts.append(rf"\[ {_display(block, typeset)} \]")
+            else:
+                parts.append(_inline(block, _tex, typeset))
         parts.append("")
     return "\n".join(parts).strip()
 
@@ -51,10 +57,10 @@ def markdown(sections: Sequence[Section], typeset: Latex) -> str:
     for section in sections:
         parts.append(f"### {_marked(section.title)}")
         for block in section.blocks:
-            display = isinstance(block, Formula)
-            parts.append(
-                f"$$\n{_display(block, typeset)}\n$$" if display else _inline(block, _marked, typeset)
-            )
+            if isinstance(block, Formula):
+                parts.append(f"$$\n{_display(block, typeset)}\n$$")
+            else:
+                parts.append(_inline(block, _marked, typeset))
     return "\n\n".join(parts)
 
 
@@ -128,7 +134,9 @@ def _broken(line: str, width: int, length: Callable[[str], int], deepest: int) -
     """Cut before a sign or a remark, outside as many brackets as possible."""
     depth, start, filled, last = 0, 0, 0, 0
     cuts: list[tuple[int, int]] = []  # in the line so far: depth and position
-    for found in re.finditer(r"\\left\[|\\right\]|[({]|[)}]| (?=[+-] )|   (?=\S)|$", line):
+    for found in re.finditer(
+        r"\\left\[|\\right\]|[({]|[)}]| (?=[+-] |if |else |for )|(?<=\),) |   (?=\S)|$", line
+    ):
         mark, at = found.group(), found.start()
         if mark.strip():
             depth += 1 if mark[-1] in "({[" else -1

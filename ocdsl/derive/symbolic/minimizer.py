@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import sympy as sp
 
-from ocdsl.derive.symbolic.algebra import combination, tidy
+from ocdsl.derive.symbolic.algebra import combination, size, tidy
 from ocdsl.derive.symbolic.laws import Element, Law, law
-from ocdsl.derive.symbolic.notation import ArgMin, Optimal, Partial, equation
+from ocdsl.derive.symbolic.notation import ArgMin, Choice, Member, Optimal, Partial, equation
 from ocdsl.derive.symbolic.page import Page, Words, listed
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.sympy import FEW, Least, Range, Sym, Where
@@ -21,11 +21,12 @@ from ocdsl.model.graph import ONE, SMALL, ZERO, apply, get, indices, stack, subs
 from ocdsl.model.model import Quantity
 
 _STEPS = CONDITIONS | {"sign", "floor", "ceil", "mod"}
+_SHORT = 10
 _MOST_MEMBERS = 6  # of a finite set, for H to be written out at each
 
 
 @dataclass(frozen=True)
-class Choice:
+class Decision:
     """What is known of one element of a control, or of a range of them."""
 
     control: Quantity
@@ -50,8 +51,13 @@ class Minimizer:
     """`conditions` limit the controls. With `convex`, only laws that follow from convexity are given."""
 
     def __init__(
-        self, scope: Scope, hamiltonian: Expr, conditions: Sequence[Expr] = (), convex: bool = False
-    ):
+        self,
+        scope: Scope,
+        hamiltonian: Expr,
+        conditions: Sequence[Expr] = (),
+        convex: bool = False,
+        without: Collection[Expr] = (),
+    ) -> None:
         self.scope, self.hamiltonian, self.convex = scope, hamiltonian, convex
         model = scope.model
         self._controls = [scope.lower.array(u) for u in model.u]
@@ -68,14 +74,15 @@ class Minimizer:
             elif relation.test.mentions("control") or relation.guard.mentions("control"):
                 self._ties.append(relation)
         self._tied = {u for r in self._ties for u in r.test.symbols | r.guard.symbols}
-        self.choices = [choice for control in model.controls for choice in self._separately(control)]
+        controls = [c for c in model.controls if c.symbol not in without]
+        self.decisions = [decision for control in controls for decision in self._separately(control)]
         self._gain, self._solved = sp.S.Zero, set[Expr]()
         self._solve_together()
         self._solve_on_sphere()
 
     @property
     def explicit(self) -> bool:
-        return all(c.law and not self._holds_control(c.law.value) for c in self.choices)
+        return all(c.law and not self._holds_control(c.law.value) for c in self.decisions)
 
     def _holds_control(self, e: Sym) -> bool:
         return bool(e.has(*self._controls))
@@ -88,7 +95,7 @@ class Minimizer:
         named = (self.scope.lower.definition(atom) for atom in e.atoms(sp.Symbol, sp.Indexed))
         return any(known and known.source.mentions("control") for known in named)
 
-    def _separately(self, control: Quantity) -> Iterator[Choice]:
+    def _separately(self, control: Quantity) -> Iterator[Decision]:
         u = control.symbol
         for (at, slope, *ends), ranges in self.scope.elements(
             u, derivative(self.hamiltonian, u), *self._ends[u]
@@ -96,10 +103,15 @@ class Minimizer:
             low, high = (sp.S(v) if math.isinf(v := self.scope.value(end)) else end for end in ends)
             element = Element(at, self._opened(slope), low, high)
             found = None
-            if u not in self._tied and not self._hides_control(element.slope) and not _tangled(element):
+            if (
+                u in self.hamiltonian.symbols
+                and u not in self._tied
+                and not self._hides_control(element.slope)
+                and not _tangled(element)
+            ):
                 found = None if has_steps(self.hamiltonian, [u]) else law(self.scope, element)
                 found = found if control.set.real else self._among(control, element, found, bool(ranges))
-            yield Choice(
+            yield Decision(
                 control, element, ranges, found if found and (found.convex or not self.convex) else None
             )
 
@@ -126,13 +138,14 @@ class Minimizer:
             best = Where(
                 sp.Le(costs[k], Least(*rivals) if rivals[1:] else rivals[0], evaluate=False), values[k], best
             )
-        return Law(best, least=Least(*costs), convex=False)
+        shown = ArgMin(tidy(part), Member(e.u, Choice(*values)))
+        return Law(best, least=Least(*costs), shown=shown, convex=False)
 
     def _solve_together(self) -> None:
         """Free controls that a quadratic H couples solve one linear system."""
         scope = self.scope
         coupled = [
-            c for c in self.choices if _tangled(c.element) or (c.law and self._holds_control(c.law.value))
+            c for c in self.decisions if _tangled(c.element) or (c.law and self._holds_control(c.law.value))
         ]
         free = [c.control for c in coupled if not scope.model.bounded(c.control)]
         group = [u for u in dict.fromkeys(c.symbol for c in free) if u not in self._tied]
@@ -161,9 +174,11 @@ class Minimizer:
         flat = iter(() if whole else entries(best))
         for u in group:
             values = best if whole else stack([next(flat) for _ in range(u.size)], u.shape)
-            old = next(c for c in self.choices if c.control.symbol is u)
+            old = next(c for c in self.decisions if c.control.symbol is u)
             new = [
-                Choice(old.control, Element(at, g, -sp.oo, sp.oo), ranges, Law(tidy(-value / scale), remark))
+                Decision(
+                    old.control, Element(at, g, -sp.oo, sp.oo), ranges, Law(tidy(-value / scale), remark)
+                )
                 for (at, value, g), ranges in scope.elements(u, values, derivative(self.hamiltonian, u))
             ]
             self._replace(u, new)
@@ -171,7 +186,7 @@ class Minimizer:
         self._solved.update(group)
 
     def _inverse_times(self, weight: Expr, slope: Expr) -> tuple[Expr, Sym]:
-        """`weight⁻¹ slope` times a scale, in terms of the user's own matrix if the weight is a multiple of it."""
+        """`weight⁻¹ slope` times a scale, by the user's own matrix if the weight is a multiple of that."""
         lower = self.scope.lower
         over = indices(weight.shape)
         letters = tuple(letter for letter, _, _ in lower.indices(over))
@@ -186,7 +201,7 @@ class Minimizer:
     def _solve_on_sphere(self) -> None:
         """Where H is linear in controls that share a limit on their length, they point against its slope."""
         scope = self.scope
-        tied = [c for c in self.choices if c.control.symbol in self._tied]
+        tied = [c for c in self.decisions if c.control.symbol in self._tied]
         if len(self._ties) != 1 or any(c.ranges or not c.control.set.real for c in tied):
             return
         tie = self._ties[0]
@@ -208,15 +223,17 @@ class Minimizer:
         if not all(end == sp.oo or scope.value(end - radius) >= 0 for end in ends):
             return
         norm = sp.sqrt(sp.Add(*(c.element.slope**2 for c in tied)))
+        if norm == 0:
+            return
         new = {c.element.u: replace(c, law=Law(-radius * c.element.slope / norm)) for c in tied}
-        self.choices = [new.get(c.element.u, c) for c in self.choices]
+        self.decisions = [new.get(c.element.u, c) for c in self.decisions]
         self._gain -= radius * norm
         self._solved.update(c.control.symbol for c in tied)
 
-    def _replace(self, u: Expr, new: list[Choice]) -> None:
-        first = next(k for k, c in enumerate(self.choices) if c.control.symbol is u)
-        self.choices = (
-            self.choices[:first] + new + [c for c in self.choices[first:] if c.control.symbol is not u]
+    def _replace(self, u: Expr, new: list[Decision]) -> None:
+        first = next(k for k, c in enumerate(self.decisions) if c.control.symbol is u)
+        self.decisions = (
+            self.decisions[:first] + new + [c for c in self.decisions[first:] if c.control.symbol is not u]
         )
 
     def least(self) -> Sym | None:
@@ -224,51 +241,59 @@ class Minimizer:
         if not self.explicit:
             return None
         lower = self.scope.lower
-        laws = [(c, c.law) for c in self.choices if c.law and c.control.symbol not in self._solved]
+        laws = [(c, c.law) for c in self.decisions if c.law and c.control.symbol not in self._solved]
         late = {c.control.symbol for c, found in laws if found.gain is None}
         zero = {u: broadcast(ZERO, u.shape) for u in self.scope.model.u if u not in late}
         total = self._opened(lower(substitute(self.hamiltonian, zero))) + self._gain
-        for choice, found in laws:
-            if choice.control.symbol not in late:
-                total += lower.summed(found.gain, choice.ranges)
-            elif choice.ranges or self._hides_control(total):
+        for decision, found in laws:
+            if decision.control.symbol not in late:
+                total += lower.summed(found.gain, decision.ranges)
+            elif decision.ranges or self._hides_control(total):
                 return None
             elif found.least is None:
-                total = total.xreplace({choice.element.u: found.value})
+                total = total.xreplace({decision.element.u: found.value})
             else:
-                total = combination(total, [choice.element.u]).get(sp.S.One, 0) + found.least
+                total = combination(total, [decision.element.u]).get(sp.S.One, 0) + found.least
         return None if self._holds_control(total) else total
+
+    def shortened(self, e: Sym) -> Sym:
+        """With `u*` in place of a long law that stands in it more than once."""
+        laws = [(c.element.u, c.law.value) for c in self.decisions if c.law and not c.ranges]
+        return e.xreplace({law: Optimal(u) for u, law in laws if size(law) > _SHORT and e.count(law) > 1})
 
     def write(self, page: Page, name: str, hamiltonian: Sym) -> None:
         """Show each law or implicit condition. The laws are kept under this name."""
-        laws = [c.law.value for c in self.choices if c.law]
+        laws = [c.law.value for c in self.decisions if c.law]
         if any(map(self._holds_control, laws)):
             page.say("The controls are coupled. Each is best given the others, so these hold together.")
-        for choice in self.choices:
-            if choice.law:
-                self._write_law(page, name, choice, choice.law)
-        for control in dict.fromkeys(c.control for c in self.choices if not c.law):
+        for decision in self.decisions:
+            if decision.law:
+                self._write_law(page, name, decision, decision.law)
+        for control in dict.fromkeys(c.control for c in self.decisions if not c.law):
             self._write_condition(page, hamiltonian, control)
-        if any(c.law and c.law.switch is not None for c in self.choices):
+        if any(c.law and c.law.switch is not None for c in self.decisions):
             page.say(
                 "The control is bang-bang: it changes where its switching function changes sign. Where that "
                 "function stays at zero, the arc is singular and the minimum does not decide the control."
             )
 
-    def _write_law(self, page: Page, name: str, choice: Choice, found: Law) -> None:
-        scope, u, shown = self.scope, choice.element.u, found.value
+    def _write_law(self, page: Page, name: str, decision: Decision, found: Law) -> None:
+        scope, u, shown = self.scope, decision.element.u, found.value if found.shown is None else found.shown
         if found.switch is not None:
             head = scope.letter("switching function", "σ", "s")
-            sigma = scope.lower.array(scope.member(head, choice.control.name, choice.control.shape))
+            sigma = scope.lower.array(scope.member(head, decision.control.name, decision.control.shape))
             sigma = sigma[u.indices] if u.is_Indexed else sigma
-            page.equate(sigma, found.switch, choice.ranges, ("(the switching function)",))
-            page.file("switching", u, found.switch, choice.ranges)
-            shown = choice.element.end(sigma)
-        page.equate(Optimal(u), shown, choice.ranges, found.remark)
-        page.file(name, u, found.value, choice.ranges)
+            page.equate(sigma, found.switch, decision.ranges, ("(the switching function)",))
+            page.file("switching", u, found.switch, decision.ranges)
+            shown = decision.element.end(sigma)
+        page.equate(Optimal(u), shown, decision.ranges, found.remark)
+        page.file(name, u, found.value, decision.ranges)
 
     def _write_condition(self, page: Page, hamiltonian: Sym, control: Quantity) -> None:
         u = self.scope.lower.array(control.symbol)
+        if control.symbol not in self.hamiltonian.symbols:
+            page.say(hamiltonian, " does not depend on ", u, ", so any value that is allowed will do.")
+            return
         if (
             control.symbol in self._tied
             or not control.set.real
@@ -280,13 +305,15 @@ class Minimizer:
             )
             page.show_set(control)
             return
-        choices = [c for c in self.choices if c.control is control and not c.law]
-        for c in choices:
+        decisions = [c for c in self.decisions if c.control is control and not c.law]
+        for c in decisions:
             if c.element.slope == 0:
                 page.say(hamiltonian, " does not depend on ", c.element.u, ", so any value will do.")
             else:
                 stationary(page, hamiltonian, c.element, c.ranges)
-        if not self.convex and any(c.element.slope.has(u) for c in choices):
+        if any(c.element.slope.has(sp.sign, Where) for c in decisions):
+            page.say("At a corner of ", hamiltonian, " the slope need only change sign.")
+        if not self.convex and any(c.element.slope.has(u) for c in decisions):
             page.say(
                 "Of the values of ",
                 u,

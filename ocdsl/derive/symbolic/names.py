@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ocdsl.lowering.sympy import Sym
+from ocdsl.model.expr import Expr
 from ocdsl.model.model import Model
 
 _GREEK_WORDS = (
@@ -32,11 +33,20 @@ class Slope:
     variables: tuple[tuple[str, int], ...]
 
 
+def declared(model: Model) -> list[Expr]:
+    """The user's symbols."""
+    chosen, drawn = (*model.states, *model.controls, *model.variables), (*model.noises, *model.unknowns)
+    return [*model.param_values, model.time.symbol, *(q.symbol for q in chosen), *(r.symbol for r in drawn)]
+
+
 class Names:
     def __init__(self, model: Model) -> None:
         quantities = (*model.states, *model.controls, *model.variables)
-        declared = (*model.params, model.time, *quantities, *model.noises, *model.unknowns)
-        own = [d.symbol.name for d in declared] + [*model.lets] + [phase.name for phase in model.phases]
+        own = (
+            [symbol.name for symbol in declared(model)]
+            + [*model.lets]
+            + [phase.name for phase in model.phases]
+        )
         own += [label for quantity in quantities for label in quantity.set.labels]
         self.params = {param.symbol.name for param in model.params}
         groups = (model.x, model.u, model.w)
@@ -69,8 +79,6 @@ class Names:
 
     def slope(self, wish: str, name: str, variables: Sequence[tuple[str, int]]) -> str:
         found = self.fresh(wish)
-        groups = (model.x, model.u, model.w)
-        self.kinds = {s.name: k + 1 for k, group in enumerate(groups) for s in group}  # and then by these
         self.meanings[found] = Slope(name, tuple(variables))
         return found
 

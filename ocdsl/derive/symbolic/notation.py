@@ -19,7 +19,7 @@ class Rate(Notation):
 
 
 class Optimal(Notation):
-    text, latex = "{0}*", "{0}^{{*}}"
+    text, latex = "{0}*", "{{{0}}}^{{*}}"
 
 
 class Applied(Notation):
@@ -84,6 +84,22 @@ class Integers(Notation):
 
 class Choice(Notation):
     text, latex = "{{{all}}}", r"\left\{{{all}\right\}}"
+
+
+class Root(Notation):
+    text, latex = "sqrt({0})", r"\sqrt{{{0}}}"
+
+    def standard(self, *args: Sym) -> Sym:
+        return sp.sqrt(*args)
+
+
+class Wrap(Notation):
+    """An angle, within half a turn of zero."""
+
+    text, latex = "wrap({0})", r"\operatorname{{wrap}}\left({0}\right)"
+
+    def standard(self, *args: Sym) -> Sym:
+        return sp.Mod(args[0] + sp.pi, 2 * sp.pi, evaluate=False) - sp.pi
 
 
 class Row(Notation):

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy as sp
 
+from ocdsl.derive.symbolic.algebra import tidy
 from ocdsl.derive.symbolic.notation import Choice, Integers, Interval, Member, Row, Word, equation
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.sympy import Range, Sym, Where, truth
@@ -15,6 +16,7 @@ from ocdsl.model.expr import Expr
 from ocdsl.model.graph import SMALL
 from ocdsl.model.model import Quantity
 
+_MOST_LINES = 8
 Words = tuple[str | Sym, ...]  # text, with expressions between
 
 
@@ -42,7 +44,10 @@ class Page:
         self.sections.append(Section(title if self.phase is None else f"{title}, during {self.phase}"))
 
     def say(self, *words: str | Sym) -> None:
-        self.sections[-1].blocks.append(words)
+        """A remark that an earlier phase has made is not made again."""
+        said = self.phase and str(words[-1]).endswith(".")
+        if not (said and any(words in section.blocks for section in self.sections)):
+            self.sections[-1].blocks.append(words)
 
     def show(self, *statements: Sym, ranges: Iterable[Range] = (), remark: Words = ()) -> None:
         self.sections[-1].blocks.append(Formula(statements, tuple(ranges), remark))
@@ -50,6 +55,17 @@ class Page:
     def equate(self, left: Sym, right: Sym, ranges: Iterable[Range] = (), remark: Words = ()) -> Sym:
         self.show(result := equation(left, right), ranges=ranges, remark=remark)
         return result
+
+    def assign(self, array: Expr, value: Expr, remark: Words = ()) -> list[Sym]:
+        """Element by element, but a list of many different values is shown on one line."""
+        scope = self.scope
+        rows = [(equation(a, tidy(b)), ranges) for (a, b), ranges in scope.elements(array, value)]
+        if len(rows) > _MOST_LINES and value.constant:
+            self.equate(scope.lower.array(array), written(scope, value), remark=remark)
+        else:
+            for each, ranges in rows:
+                self.show(each, ranges=ranges, remark=remark)
+        return [each for each, _ in rows]
 
     def keep(self, name: str, value: Sym) -> None:
         holder, key = self._slot(name)
@@ -74,7 +90,8 @@ class Page:
 
     def phases(self) -> Iterator[int]:
         """Each phase's position in turn, with `phase` set; just 0 if the problem has none."""
-        for number, self.phase in enumerate([phase.name for phase in self.scope.model.phases] or [None]):
+        for number, name in enumerate([phase.name for phase in self.scope.model.phases] or [None]):
+            self.phase = name
             yield number
         self.phase = None
 

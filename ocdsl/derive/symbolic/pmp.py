@@ -10,7 +10,7 @@ from ocdsl.derive.symbolic.lagrangian import Lagrangian, Multiplier
 from ocdsl.derive.symbolic.laws import Element
 from ocdsl.derive.symbolic.minimizer import Minimizer, has_steps, stationary
 from ocdsl.derive.symbolic.notation import Rate, equation
-from ocdsl.derive.symbolic.page import Page, joined
+from ocdsl.derive.symbolic.page import Page, Words, joined
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.sympy import Sym, truth
 from ocdsl.model.arrays import inner
@@ -96,7 +96,7 @@ class Principle:
             terms = sp.Add(*(lower(m.term) for m in multipliers))
             page.equate(self.augmented_symbol(phase), name + terms)
             page.keep("lagrangian", value + terms)
-            for multiplier in multipliers:
+            for multiplier in (m for m in multipliers if phase == min(m.phases or [0])):
                 write_constraint(page, multiplier)
         held = [c.condition for c in self.model.constraints if not c.once and phase in (c.phases or [phase])]
         minimizer = Minimizer(scope, self.hamiltonian(phase), held, convex=self.discrete)
@@ -149,8 +149,10 @@ class Principle:
         for x, p in self.costates.items():
             slope = derivative(augmented, x)
             change = slope if self.discrete else self.discount * p - slope
-            for (now, rate), ranges in scope.elements(p, change):
-                page.equate(now if self.discrete else Rate(now, t), rate := tidy(rate), ranges)
+            for (now, dated, rate), ranges in scope.elements(
+                p, scope.at(p, t) if self.discrete else p, change
+            ):
+                page.equate(dated if self.discrete else Rate(now, t), rate := tidy(rate), ranges)
                 page.file("costate_equations", now, rate, ranges)
         self._write_remarks(page, phase)
 
@@ -185,7 +187,7 @@ def write_constraint(page: Page, multiplier: Multiplier) -> None:
     for (symbol, left, right, guard), ranges in page.scope.rows(relation.over, *parts):
         if guard == 0:
             continue
-        remark = () if guard == 1 else ("if ", truth(guard))
+        remark: Words = () if guard == 1 else ("if ", truth(guard))
         if relation.test.op == "eq":
             statements = [equation(left, right)]
             remark = ("with multiplier ", symbol, *(", ",) * bool(remark), *remark)

@@ -1,4 +1,4 @@
-"""What every equation for a cost-to-go shares: the cost in the money of time t, and the boundary conditions."""
+"""What the equations for a cost-to-go share: costs in the money of time t, and boundary conditions."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ import numpy as np
 import sympy as sp
 
 from ocdsl.derive.structure import Feature, Unfit, admit
-from ocdsl.derive.symbolic.algebra import tidy
 from ocdsl.derive.symbolic.notation import After, Applied, Before, Drawn, Expectation, Minimum, Word, equation
 from ocdsl.derive.symbolic.page import Page, Words, joined, written
 from ocdsl.derive.symbolic.scope import Scope
@@ -154,20 +153,15 @@ class Programme:
         lower = self.scope.lower
         function = self.applied(self.cost_to_go().symbol)
         expected = "expected " * bool(self.scope.noises)
+        least = f" is the least {expected}cost"
         if self.average:
-            page.say(self.mean, f" is the least {expected}cost per unit time, and ", function, " is the cost-to-go "
-                     "relative to it, which is fixed up to a constant.", *more)  # fmt: skip
+            relative = " is the cost-to-go relative to it, which is fixed up to a constant."
+            page.say(self.mean, f"{least} per unit time, and ", function, relative, *more)
         elif self.discount is ZERO:
-            page.say(function, f" is the least {expected}cost-to-go.", *more)
+            page.say(function, f"{least}-to-go.", *more)
         else:
             factor = lower(apply("exp", -self.discount * self.t))
-            page.say(
-                function,
-                f" is the least {expected}cost-to-go, with the factor ",
-                factor,
-                " taken out.",
-                *more,
-            )
+            page.say(function, f"{least}-to-go, with the factor ", factor, " taken out.", *more)
 
     def conditions(self, phase: int) -> list[Expr]:
         return [c.condition for c in self.path if phase in (c.phases or [phase])]
@@ -189,8 +183,9 @@ class Programme:
         self._write_between(page, unknown)
         self._write_region(page, unknown)
         if self.model.endless and not self.model.stop and not self.average:
-            page.say("The horizon has no end, so ", self.scope.lower(unknown.symbol), " is the limit of the "
-                     "solutions for ever longer horizons.")  # fmt: skip
+            page.say(
+                "With no end, ", self.scope.lower(unknown.symbol), " is the limit for ever longer horizons."
+            )
             if self.scope.noises and self.discount is ZERO:
                 page.say(
                     "With noise and no discount that cost is usually infinite; 'average' gives its rate."
@@ -233,8 +228,10 @@ class Programme:
             page.show_condition(condition)
         exact = any(e.op == "eq" for e in postorder(*walls))
         if exact and self.scope.noises and not self.model.time.discrete:
-            page.say("Under noise an exact target has no finite cost. It is the limit of ever narrower targets, "
-                     "in which the cost-to-go grows by a constant and the control settles.")  # fmt: skip
+            page.say(
+                "Under noise an exact target has no finite cost. It is the limit of ever narrower targets, "
+                "in which the cost-to-go grows by a constant and the control settles."
+            )
 
     def _write_between(self, page: Page, unknown: Unknown) -> None:
         model, lower = self.model, self.scope.lower
@@ -252,6 +249,7 @@ class Programme:
             after = self.applied(unknown.symbol, After(shown), state)
             joint = cost * after if unknown.forbidden == 0 else cost + after
             if time in jumps or time in self.parts.waypoints:
+                page.say("Across ", equation(self.scope.t, shown), ":")
                 self._keep(page, unknown, page.equate(self.applied(unknown.symbol, Before(shown)), joint))
             if time is not model.time.end:
                 self._write_walls(
@@ -312,8 +310,7 @@ def write_start(page: Page, state: State) -> None:
     if isinstance(state.start, Distribution):
         write_law(page, state.symbol, state.start)
     elif state.start is not None:
-        for (x, value), ranges in page.scope.elements(state.symbol, state.start):
-            page.equate(x, tidy(value), ranges, ("at the start",))
+        page.assign(state.symbol, state.start, ("at the start",))
 
 
 def write_law(page: Page, quantity: Expr, law: Distribution, remark: Words = ()) -> None:
@@ -338,7 +335,9 @@ def write_seam(page: Page, state: State, function: Expr) -> None:
         page.say("A step beyond an end is turned back into:")
         page.show_set(state)
     elif state.boundary:
+        page.say("Since ", scope.lower.array(state.symbol), " is reflecting:")
         parts = (scope.slope(function, state.symbol), state.symbol, state.set.lower, state.set.upper)
         for (slope, x, *ends), ranges in scope.elements(*parts):
             walls = [equation(x, end) for end in ends if not end.is_infinite]
-            page.equate(slope, 0, ranges, ("at ", *joined(walls), " (reflecting)"))
+            if walls:
+                page.equate(slope, 0, ranges, ("at ", *joined(walls)))

@@ -10,17 +10,17 @@ import numpy as np
 import sympy as sp
 
 from ocdsl.derive.structure import Feature, active_noises, features
-from ocdsl.derive.symbolic.algebra import is_small, size, unrolled
-from ocdsl.derive.symbolic.names import Moment, Names
-from ocdsl.derive.symbolic.typeset import Text
-from ocdsl.lowering.sympy import FEW, Lowering, Range, Sym, cases, standard, truth
+from ocdsl.derive.symbolic.algebra import expanded, is_small, size
+from ocdsl.derive.symbolic.names import Moment, Names, declared
+from ocdsl.derive.symbolic.numeric import evaluated
+from ocdsl.derive.symbolic.text import Text
+from ocdsl.lowering.sympy import FEW, Lowering, Range, Sym, cases, truth
 from ocdsl.model import calculus
 from ocdsl.model.arrays import entries
 from ocdsl.model.expr import Array, Expr, Shape
 from ocdsl.model.graph import SMALL, const, get, index, indices, stack, substitute, symbol
 from ocdsl.model.model import Model
 
-_MOST_SUMMED = 600  # terms, for an expression to be evaluated by sympy
 _LONG_DERIVATIVE = 16  # a longer derivative of a `let` is shown by name
 
 
@@ -39,15 +39,7 @@ class Scope:
         self.lower = Lowering(model, self.names.fresh)
         self.t = self.lower(model.time.symbol)
         self.noises = active_noises(model)
-        quantities = (
-            *model.params,
-            model.time,
-            *model.states,
-            *model.controls,
-            *model.variables,
-            *model.noises,
-        )
-        self.symbols: dict[str, Expr] = {q.symbol.name: q.symbol for q in quantities}
+        self.symbols = {symbol.name: symbol for symbol in declared(model)}
         self.derivatives: dict[str, tuple[Expr, tuple[Expr, ...]]] = {}  # by name: of what, and by what
         self._roles: dict[object, Expr] = {}
         self._classify_matrices()
@@ -112,9 +104,12 @@ class Scope:
         if not over:
             yield Row([self.lower(e, free) for e in exprs], tuple(self.lower.indices(free)))
             return
+        pieces = []
         for to in cases(over[0], *exprs):
             narrower = [substitute(e, {over[0]: to}) for e in exprs]
-            yield from self._rows(over[1:], narrower, (*free, to) if to.op == "index" else free)
+            rows = self._rows(over[1:], narrower, (*free, to) if to.op == "index" else free)
+            pieces += [(to, row) for row in rows]
+        yield from _merged(pieces) if len(over) == 1 and not free else (row for _, row in pieces)
 
     def condition(self, expr: Expr) -> Sym:
         return truth(self.lower(expr))
@@ -136,19 +131,7 @@ class Scope:
 
     def value(self, expr: Sym, point: Mapping[Sym, float] | None = None) -> float:
         """At the params' values and this point; NaN if they do not decide it."""
-        expr = unrolled(self.lower.written_out(expr), _MOST_SUMMED)
-        if expr.has(sp.Sum, sp.Product):
-            return math.nan
-        known: dict[Sym, Sym] = {s: sp.Float(v) for s, v in (point or {}).items()}
-        for atom in expr.atoms(sp.Symbol, sp.Indexed) - known.keys():
-            base, at = (atom.base, atom.indices) if atom.is_Indexed else (atom, ())
-            if (numbers := self.numbers(base)) is not None and all(i.is_Integer for i in at):
-                known[atom] = sp.Float(numbers[tuple(int(i) - 1 for i in at)])
-        try:
-            result = complex(standard(expr.xreplace(known)))
-        except (TypeError, ValueError):
-            return math.nan
-        return result.real if abs(result.imag) <= 1e-12 * abs(result.real) else math.nan
+        return evaluated(self.lower.written_out(sp.S(expr)), point or {}, self.numbers)
 
     def sign(self, expr: Sym) -> int | None:
         """The sign that it has everywhere, given the params' values and the quantities' sets."""
@@ -219,6 +202,22 @@ class Scope:
             ):
                 wish = partial(self.names.slope, f"d{name}_d{x.name}", name, [(x.name, 0)])
                 self.lower.name(e, partial(_element, wish, ()), _LONG_DERIVATIVE)
+
+
+def _merged(pieces: list[tuple[Expr, Row]]) -> list[Row]:
+    """A single element joins the range beside it if that range's formulas hold for it too."""
+    for step in (1, -1):
+        kept: list[tuple[Expr, Row]] = []
+        for at, row in pieces[::step]:
+            if kept and kept[-1][1].ranges and not row.ranges:
+                index, (values, ((k, first, last),)) = kept[-1]
+                moved = (value.xreplace({k: sp.Integer(at.data)}) for value in values)
+                if all(a == b or expanded(a - b) == 0 for a, b in zip(moved, row.values, strict=True)):
+                    kept[-1] = index, Row(values, ((k, min(first, at.data), max(last, at.data)),))
+                    continue
+            kept.append((at, row))
+        pieces = kept[::step]
+    return [row for _, row in pieces]
 
 
 def _element(name: Callable[[], str], at: Sequence[int]) -> Sym:

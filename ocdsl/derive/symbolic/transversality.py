@@ -74,8 +74,8 @@ class Transversality:
             )
 
     def _equate(self, page: Page, left: Expr, right: Expr, name: str = "transversality") -> None:
-        for (a, b), ranges in self.scope.elements(left, right):
-            page.append(name, page.equate(a, tidy(b), ranges))
+        for each in page.assign(left, right):
+            page.append(name, each)
 
     def _write_constraints(self, page: Page) -> None:
         scope, lagrangian = self.scope, self.lagrangian

@@ -39,7 +39,9 @@ def _weights(scope: Scope, matrix: Sym, time: Sym, forced: bool) -> list[Sym] | 
     ):
         return None
     s, t = sp.Dummy("s"), sp.Dummy("t")
-    characteristic = factored(s**forced * (s * sp.eye(matrix.rows) - matrix).det(method="berkowitz"))
+    characteristic = (s * sp.eye(matrix.rows) - matrix).det(method="berkowitz")
+    paired = matrix.rows == 2 and matrix.trace() == 0  # left whole, it gives cosh and sinh
+    characteristic = (expanded if paired else factored)(characteristic) * (s if forced else 1)
     basis = []
     for factor in sp.Mul.make_args(characteristic):
         base, count = factor.as_base_exp()
@@ -50,7 +52,7 @@ def _weights(scope: Scope, matrix: Sym, time: Sym, forced: bool) -> list[Sym] | 
             modes = list(_modes(scope, coefficients.all_coeffs(), t))
             basis += [t**power * mode for power in range(count) for mode in modes]
     at_start = sp.Matrix(
-        [[expanded(f.diff(t, k).xreplace({t: 0})) for k in range(len(basis))] for f in basis]
+        [[expanded(f.diff(t, k).xreplace({t: sp.S.Zero})) for k in range(len(basis))] for f in basis]
     )
     if len(basis) != matrix.rows + forced or (mixing := inverse(at_start)) is None:
         return None
@@ -71,7 +73,7 @@ def _modes(scope: Scope, coefficients: list[Sym], t: Sym) -> Iterator[Sym]:
 def waves(
     scope: Scope, square: Sym, t: Sym, named: Callable[[Sym], Sym] = lambda rate: rate
 ) -> tuple[Sym, Sym]:
-    """The solutions of y'' = square·y that start as 1 and as t, in terms that are real at the params' values."""
+    """The solutions of y'' = square·y that start as 1 and as t, in terms that are real for these params."""
     square = factored(square)
     if square == 0:
         return sp.S.One, t

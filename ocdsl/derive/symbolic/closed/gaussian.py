@@ -4,16 +4,16 @@ import itertools
 
 import sympy as sp
 
-from ocdsl.derive.structure import Feature, features
-from ocdsl.derive.symbolic.algebra import affine, factored, neat, size
+from ocdsl.derive.structure import Feature
+from ocdsl.derive.symbolic.algebra import affine, neat, size
 from ocdsl.derive.symbolic.closed.checks import solves
 from ocdsl.derive.symbolic.closed.flow import flow
 from ocdsl.derive.symbolic.generator import Covariance
+from ocdsl.derive.symbolic.notation import Root
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.sympy import Sym
 from ocdsl.model import flat
-from ocdsl.model.arrays import entries
 from ocdsl.model.expr import Expr
 from ocdsl.model.model import State
 
@@ -47,7 +47,8 @@ def write_gaussian(page: Page) -> None:
     }
     first = sp.Matrix([*centres, *(variances[i] if i == j else 0 for i, j in pairs)])
     elapsed = sp.Dummy()
-    path = flow(scope, *affine(list(rates.values()), list(rates)) or (), first, elapsed)
+    system = affine(list(rates.values()), list(rates))
+    path = system and flow(scope, *system, first, elapsed)
     found = {} if path is None else dict(zip(rates, map(neat, path), strict=True))
     if (
         not found
@@ -65,7 +66,7 @@ def write_gaussian(page: Page) -> None:
     page.keep("mean", sp.ImmutableMatrix(mean).xreplace(found))
     page.keep("covariance", sp.ImmutableMatrix(V).xreplace(found))
     if n == 1:
-        density = sp.exp(-((x[0] - mean[0]) ** 2) / (2 * V[0])) / sp.sqrt(2 * sp.pi * V[0], evaluate=False)
+        density = sp.exp(-((x[0] - mean[0]) ** 2) / (2 * V[0])) / Root(2 * sp.pi * V[0])
         page.equate(scope.lower(scope.letter("density")), density)
         page.keep("density", density.xreplace(found))
         backward = (A * sp.Matrix(x) + b)[0] + noise[0] * (x[0] - mean[0]) / V[0]

@@ -1,18 +1,18 @@
-"""Expressions as text, in the syntax of a problem file, and as LaTeX."""
+"""Expressions as text, in the syntax of a problem file."""
 
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import ClassVar
 
+import mpmath
 import sympy as sp
 
-from ocdsl.derive.symbolic.names import GREEK, Moment, Names, Slope
-from ocdsl.derive.symbolic.notation import Notation, Partial, Word
+from ocdsl.derive.symbolic.names import Moment, Names, Slope
+from ocdsl.derive.symbolic.notation import After, Before, Notation, Optimal, Partial, Word
 from ocdsl.lowering.sympy import Clip, Extreme, Greatest, Least, Magnitude, Modulo, Range, Sym, Where
 
 CHOICE, OR, AND, NOT, RELATION, SUM, PRODUCT, POWER, ATOM = range(9)  # how tightly each binds
-_Set = tuple[str, int]
+Typeset = tuple[str, int]
 _FUNCTIONS = {
     Clip: "clip",
     Greatest: "max",
@@ -45,7 +45,7 @@ class Text:
 
     def __init__(self, names: Names) -> None:
         self.names = names
-        self._known: dict[Sym, _Set] = {}
+        self._known: dict[Sym, Typeset] = {}
         self._plain: Text = self  # terms are sorted by their text, so that LaTeX has the same order
 
     def __call__(self, expr: Sym, at_least: int = CHOICE) -> str:
@@ -63,14 +63,17 @@ class Text:
     def ranges(self, ranges: Sequence[Range]) -> str:
         return ", ".join(self.marks["range"].format(self(k), first, last) for k, first, last in ranges)
 
-    def _set(self, e: Sym) -> _Set:
+    def _set(self, e: Sym) -> Typeset:
         if isinstance(e, sp.Symbol | sp.MatrixSymbol | sp.IndexedBase | sp.Indexed):
             return self._named(e), ATOM
         if e.is_Atom:
             return self._number(e)
         if isinstance(e, Notation):
-            args = [self.statement(arg) for arg in e.args]
-            return self._template(e).format(*args, rest=", ".join(args[1:]), all=", ".join(args)), ATOM
+            args = [
+                self(arg, ATOM) if isinstance(e, Before | After) else self.statement(arg) for arg in e.args
+            ]
+            binds = SUM if isinstance(e, Optimal) else ATOM  # its star is no product
+            return self._template(e).format(*args, rest=", ".join(args[1:]), all=", ".join(args)), binds
         if isinstance(e, sp.MatrixBase):
             return self._matrix([[self(entry) for entry in row] for row in e.tolist()]), ATOM
         if isinstance(e, sp.MatrixExpr | sp.Trace):
@@ -93,14 +96,18 @@ class Text:
             return f"{self._element(meaning.name, at)}({self(meaning.time)})"
         return self._element(name, at)
 
-    def _number(self, e: Sym) -> _Set:
+    def _number(self, e: Sym) -> Typeset:
         if e.is_Number and e.is_extended_negative:
             return f"-{self(-e)}", SUM
         if e.is_Float or (e.is_Rational and _is_decimal(e)):
-            digits, _, exponent = f"{Decimal(str(sp.Float(e.evalf(17), 15))).normalize():e}".partition("e")
-            if abs(int(exponent)) > 6:
-                return self.marks["exponent"].format(digits, int(exponent)), PRODUCT
-            return f"{Decimal(f'{digits}e{exponent}'):f}", ATOM
+            written = mpmath.nstr(mpmath.mpf(e.evalf(17)), 15, min_fixed=-7, max_fixed=7)
+            digits, _, exponent = written.partition("e")
+            digits = digits.removesuffix(".0")
+            return (
+                (self.marks["exponent"].format(digits, int(exponent)), PRODUCT)
+                if exponent
+                else (digits, ATOM)
+            )
         if e.is_Rational:
             return (str(e.p), ATOM) if e.q == 1 else self._fraction([sp.S(e.p)], [sp.S(e.q)])
         if e is sp.E:
@@ -115,13 +122,17 @@ class Text:
             return max((self.names.ranks.get(name, 0) for name in (*names, *own)), default=0)
 
         def kind(term: Sym) -> int:
+            if products := term.atoms(sp.MatMul):  # of scalars made from matrices, quadratic ones lead
+                return -max(len(product.args) for product in products)
             kinds = (
                 self.names.kinds.get(self.names.meanings.get(s.name, s).name, 0)
                 for s in term.atoms(sp.Symbol)
             )
             return max(kinds, default=0) or 4 + term.is_number
 
-        ordered = sorted(terms, key=lambda t: (rank(t), kind(t), self._key(t.as_coeff_Mul()[1])))
+        ordered = sorted(
+            terms, key=lambda t: (rank(t), 0 if rank(t) else kind(t), self._key(t.as_coeff_Mul()[1]))
+        )
         leaders = (t for t in ordered if not _is_negative(t) and rank(t) == rank(ordered[0]))
         first = next(leaders, ordered[0])
         return [first, *(term for term in ordered if term is not first)]
@@ -130,11 +141,11 @@ class Text:
         """It puts `x[2]` before `x[10]`."""
         return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", self._plain(e))]
 
-    def _joined(self, terms: Sequence[Sym]) -> _Set:
+    def _joined(self, terms: Sequence[Sym]) -> Typeset:
         first, *rest = (self(term, SUM) for term in terms)
         return first + "".join(f" - {t[1:]}" if t[0] == "-" else f" + {t}" for t in rest), SUM
 
-    def _product(self, e: Sym) -> _Set:
+    def _product(self, e: Sym) -> Typeset:
         number, rest = e.as_coeff_Mul(rational=False)
         above, below = [], []
         for factor in sorted(
@@ -170,18 +181,18 @@ class Text:
     def _factors(self, factors: Sequence[Sym]) -> str:
         return self.marks["times"].join(self(factor, PRODUCT) for factor in factors)
 
-    def _fraction(self, above: Sequence[Sym], below: Sequence[Sym]) -> _Set:
+    def _fraction(self, above: Sequence[Sym], below: Sequence[Sym]) -> Typeset:
         if not below:
             return self._factors(above), PRODUCT
         bottom = self(below[0], POWER) if len(below) == 1 else f"({self._factors(below)})"
         return f"{self._factors(above)}/{bottom}", PRODUCT
 
-    def _power(self, e: Sym) -> _Set:
+    def _power(self, e: Sym) -> Typeset:
         if e.exp is sp.S.Half:
             return self._call("sqrt", [e.base]), ATOM
         return f"{self(e.base, ATOM)}^{self(e.exp, ATOM)}", POWER
 
-    def _logic(self, e: Sym) -> _Set:
+    def _logic(self, e: Sym) -> Typeset:
         if isinstance(e, sp.Not):
             return self.marks["not"].format(self(e.args[0], RELATION)), NOT
         if isinstance(e, sp.And | sp.Or):
@@ -191,7 +202,7 @@ class Text:
             e = e.reversed
         return f"{self(e.lhs, SUM)} {self.marks[e.rel_op]} {self(e.rhs, SUM)}", RELATION
 
-    def _matrix_algebra(self, e: Sym) -> _Set:
+    def _matrix_algebra(self, e: Sym) -> Typeset:
         if isinstance(e, sp.MatAdd):
             return self._joined(e.args)
         if isinstance(e, sp.MatMul):
@@ -204,7 +215,7 @@ class Text:
         mark = "transpose" if isinstance(e, sp.Transpose) else "inverse"
         return self.marks[mark].format(self(e.arg, ATOM)), POWER
 
-    def _operation(self, e: Sym) -> _Set:
+    def _operation(self, e: Sym) -> Typeset:
         if isinstance(e, Where):
             return self._where(e)
         if isinstance(e, Partial) and e.args[0].is_Symbol:
@@ -213,10 +224,12 @@ class Text:
             operator = self._derivative("", [self(v) for v in e.args[1:]])
             return operator + self.marks["operand"].format(self(e.args[0])), ATOM
         if isinstance(e, Extreme):
-            return self._reduction("min" if e.args[0] < 0 else "max", *e.args[1:])
+            return self._reduction("min" if e.args[0] < 0 else "max", e.args[1], e.args[2:], None)
         if isinstance(e, sp.Sum | sp.Product):
-            term = e.function if len(e.limits) == 1 else e.func(e.function, *e.limits[:-1])
-            return self._reduction("sum" if isinstance(e, sp.Sum) else "prod", term, e.limits[-1])
+            term, test = e.function, None
+            if isinstance(e, sp.Sum) and isinstance(term, Where) and term.args[2] == 0:
+                test, term = term.args[:2]
+            return self._reduction("sum" if isinstance(e, sp.Sum) else "prod", term, e.limits[::-1], test)
         name = "δ" if isinstance(e, sp.KroneckerDelta) else _FUNCTIONS.get(type(e), type(e).__name__)
         return self._call(name, e.args), ATOM
 
@@ -236,7 +249,7 @@ class Text:
         lines = [row[0] if len(row) == 1 else f"[{', '.join(row)}]" for row in rows]
         return lines[0] if len(rows) == len(rows[0]) == 1 else f"[{', '.join(lines)}]"
 
-    def _where(self, e: Sym) -> _Set:
+    def _where(self, e: Sym) -> Typeset:
         test, then, otherwise = e.args
         return f"{self(then, OR)} if {self(test, OR)} else {self(otherwise)}", CHOICE
 
@@ -244,127 +257,9 @@ class Text:
         below = f"{variables[0]}²" if variables[1:] == variables[:1] else "∂".join(variables)
         return f"∂{'²' * (len(variables) - 1)}{top}/∂{below}"
 
-    def _reduction(self, name: str, term: Sym, limits: Range) -> _Set:
-        return f"{name}({self(term, OR)} for {self.ranges([limits])})", ATOM
-
-
-class Latex(Text):
-    marks: ClassVar[dict[str, str]] = Text.marks | {
-        "group": r"\left({}\right)",
-        "operand": r"\left[{}\right]",
-        "times": r" \, ",
-        "transpose": r"{{{}}}^{{\mathsf{{T}}}}",
-        "inverse": "{{{}}}^{{-1}}",
-        "and": r" \text{ and } ",
-        "or": r" \text{ or } ",
-        "not": r"\text{{not }} {}",
-        "inf": r"\infty",
-        "pi": r"\pi",
-        "exponent": r"{} \times 10^{{{}}}",
-        "range": r"{} = {}, \dots, {}",
-        "<=": r"\le",
-        ">=": r"\ge",
-        "==": "=",
-        "!=": r"\ne",
-    }
-    _BUILT_IN = frozenset("sin cos tan sinh cosh tanh exp log min max".split())
-    _FENCED: ClassVar[dict[str, str]] = {
-        "sqrt": r"\sqrt{{{}}}",
-        "abs": r"{{\left|{}\right|}}",
-        "floor": r"{{\left\lfloor {}\right\rfloor}}",
-        "ceil": r"{{\left\lceil {}\right\rceil}}",
-        "δ": r"\delta_{{{}}}",
-    }
-
-    def __init__(self, names: Names) -> None:
-        super().__init__(names)
-        self._plain = Text(names)
-        self._owners: dict[str, tuple[str, ...]] = {}
-
-    def _template(self, e: Notation) -> str:
-        return e.latex
-
-    def _word(self, name: str) -> str:
-        return rf"\mathrm{{{_escaped(name)}}}"
-
-    def _element(self, name: str, at: Sequence[str]) -> str:
-        meaning = self.names.meanings.get(name)
-        if isinstance(meaning, Slope):
-            own = len(at) - sum(axes for _, axes in meaning.variables)
-            left = iter(at[own:])
-            variables = [self._element(v, [next(left) for _ in range(axes)]) for v, axes in meaning.variables]
-            return self._derivative(self._element(meaning.name, at[:own]), variables)
-        text = _subscripted(name, at)
-        if self._owners.setdefault(text, (name, *at)) == (name, *at):
-            return text
-        # Two names, such as x1 and x_1, must not look alike.
-        return rf"\mathtt{{{_escaped(name)}}}" + (f"_{{{','.join(at)}}}" if at else "")
-
-    def _call(self, name: str, args: Sequence[Sym]) -> str:
-        inside = ", ".join(map(self, args))
-        if name in self._FENCED:
-            return self._FENCED[name].format(inside)
-        head = f"\\{name}" if name in self._BUILT_IN else rf"\operatorname{{{_escaped(name)}}}"
-        return rf"{head}\left({inside}\right)"
-
-    def _factors(self, factors: Sequence[Sym]) -> str:
-        # A sum sign would take in the factors after it.
-        *others, last = factors
-        closed = [self(f, ATOM if isinstance(f, sp.Sum | sp.Product | Extreme) else PRODUCT) for f in others]
-        return self.marks["times"].join([*closed, self(last, PRODUCT)])
-
-    def _fraction(self, above: Sequence[Sym], below: Sequence[Sym]) -> _Set:
-        if not below:
-            return self._factors(above), PRODUCT
-        inside, beside = sp.sift(above, lambda factor: self._place(factor) < 6, binary=True)
-        top, bottom = (self(f[0]) if len(f) == 1 else self._factors(f) for f in (inside or [sp.S.One], below))
-        return rf"\frac{{{top}}}{{{bottom}}}" + (f" {self._factors(beside)}" if beside else ""), PRODUCT
-
-    def _power(self, e: Sym) -> _Set:
-        if e.exp is sp.S.Half:
-            return self._call("sqrt", [e.base]), ATOM
-        base = self(e.base, ATOM)
-        base = self.marks["group"].format(base) if base.startswith(r"\frac") else base
-        return f"{{{base}}}^{{{self(e.exp)}}}", POWER
-
-    def _matrix(self, rows: list[list[str]]) -> str:
-        body = r" \\ ".join(" & ".join(row) for row in rows)
-        return body if len(rows) == len(rows[0]) == 1 else rf"{{\begin{{bmatrix}} {body} \end{{bmatrix}}}}"
-
-    def _where(self, e: Sym) -> _Set:
-        lines = []
-        while isinstance(e, Where):
-            lines.append(rf"{self(e.args[1])} & \text{{if }} {self(e.args[0])} \\ ")
-            e = e.args[2]
-        return rf"{{\begin{{cases}} {''.join(lines)}{self(e)} & \text{{otherwise}} \end{{cases}}}}", CHOICE
-
-    def _derivative(self, top: str, variables: list[str]) -> str:
-        if len(variables) == 1:
-            return rf"\frac{{\partial {top}}}{{\partial {variables[0]}}}"
-        a, b = variables
-        below = rf"\partial {{{a}}}^{{2}}" if a == b else rf"\partial {a} \, \partial {b}"
-        return rf"\frac{{\partial^{{2}} {top}}}{{{below}}}"
-
-    def _reduction(self, name: str, term: Sym, limits: Range) -> _Set:
-        k, first, last = limits
-        return rf"\{name}_{{{self(k)}={first}}}^{{{last}}} {self(term, PRODUCT)}", PRODUCT
-
-
-def _subscripted(name: str, at: Sequence[str]) -> str:
-    """`theta`, `x1` and `p_x` as a book sets them; any other name as one upright word."""
-    parts = re.fullmatch(r"([^\W\d_]+)(?:(\d+)|_([^\W_]+(?:_[^\W_]+)?))", name)
-    head, below = (parts[1], [_subscripted(parts[2] or parts[3], ())]) if parts else (name, [])
-    return _letters(head) + (f"_{{{','.join([*below, *at])}}}" if below or at else "")
-
-
-def _letters(word: str) -> str:
-    if word in GREEK.values():
-        return f"\\{word}"
-    return _escaped(word).strip() if len(word) == 1 or word.isdigit() else rf"\mathrm{{{_escaped(word)}}}"
-
-
-def _escaped(word: str) -> str:
-    return "".join(f"\\{GREEK[c]} " if c in GREEK else r"\_" if c == "_" else c for c in word)
+    def _reduction(self, name: str, term: Sym, limits: Sequence[Range], test: Sym | None) -> Typeset:
+        only = "" if test is None else f" if {self(test)}"
+        return f"{name}({self(term, OR)} for {self.ranges(limits)}{only})", ATOM
 
 
 def _is_decimal(number: Sym) -> bool:
