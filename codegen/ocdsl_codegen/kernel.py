@@ -16,6 +16,8 @@ import numpy as np
 
 from ocdsl_codegen.values import BOOL, I32, I64, Operand, Region, Type, Value, clamp
 
+_DIVISION_WORK, _GATHER_WORK = 4, 16
+
 
 def identifier(name: str) -> str:
     """`name` cut down to characters that mean nothing in any target."""
@@ -215,6 +217,18 @@ class Kernel:
         if any(arg.region not in self._open for arg in args):
             raise ValueError("a value is used outside its loop, branch or kernel: carry it in a variable")
         return max((arg.region.depth for arg in args), default=0)
+
+    def work(self, region: Region) -> int:
+        """Roughly the operations a lane in one pass through a region, leaving out its branches."""
+        total = 0
+        for o in region.operations:
+            if o.op == "loop" and o.args[0].op == "constant":
+                total += int(o.args[0].detail) * self.work(o.detail)
+            gathers = o.op == "load" and o.args[0].varying
+            total += o.varying * (
+                _GATHER_WORK if gathers else _DIVISION_WORK if o.op in ("div", "sqrt") else 1
+            )
+        return total
 
     def live(self) -> dict[Value, int]:
         """The operations that a result depends on, numbered in order. Targets translate only these."""

@@ -1,5 +1,6 @@
 """Runs a compiled kernel's tasks on threads. A task writes only its own results, so their order is free."""
 
+import copy
 import math
 import os
 import threading
@@ -15,7 +16,7 @@ from ocdsl_codegen.kernel import Argument
 
 # In operations on one lane. Below the first, waking a thread costs more than it saves; the second takes
 # some milliseconds, which is how long Ctrl-C may wait.
-_LEAST_TASK, _GREATEST_TASK = 2e6, 4e8
+_LEAST_TASK, _GREATEST_TASK = 1.2e7, 4e8
 _TASKS_WANTED = 128
 _MOST_THREADS = 256
 _ALIGNMENT = 64
@@ -47,13 +48,31 @@ class Compiled:
 
     def __init__(self, arguments: Sequence[Argument], lanes: int, entry: Callable[..., bool]) -> None:
         self._arguments, self._lanes, self._entry = arguments, lanes, entry
+        self._bound: list[Any] = [None] * len(arguments)
+        self._open = list(enumerate(arguments))
         self._scratch = [place for place, argument in enumerate(arguments) if argument.kind == "scratch"]
         self._workspace = threading.local()
 
+    def given(self, arguments: Mapping[str, Any]) -> "Compiled":
+        """The kernel with these arguments fixed, so that a launch spends no time on them."""
+        fixed = copy.copy(self)
+        fixed._bound, fixed._open = self._bound.copy(), []
+        for place, argument in self._open:
+            if argument.name in arguments or argument.length is not None:
+                fixed._bound[place] = argument.bind(arguments)
+            else:
+                fixed._open.append((place, argument))
+        return fixed
+
     def __call__(self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None) -> None:
         """Runs tasks 0 to `tasks` - 1, which fill the outputs among `arguments`."""
-        bound = [argument.bind(arguments) for argument in self._arguments]
+        bound = self._bound.copy()
+        for place, argument in self._open:
+            bound[place] = argument.bind(arguments)
         queue = np.zeros(1, np.int64)
+        if tasks == 1:
+            self._work(queue, tasks, True, bound)
+            return
         count = min(tasks, threads or available_threads(), _MOST_THREADS) - 1
         helpers: list[Future[None]] = []
         try:

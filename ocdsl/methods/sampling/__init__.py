@@ -1,0 +1,40 @@
+"""Methods that sample paths in generated kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ocdsl.methods.method import Method, Run, option
+
+if TYPE_CHECKING:
+    from ocdsl.model.model import Model
+    from ocdsl.results.solution import Solution
+
+
+@dataclass(frozen=True)
+class Options:
+    tol: float | None = option(
+        None, "the error to aim for, relative to the objective; 0.01 if left out", above=0
+    )
+    samples: int | None = option(None, "how many paths; if left out, as many as tol needs", least=16)
+    steps: int | None = option(None, "time steps; if left out, until their bias is below the noise", least=1)
+    threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
+    precision: Literal["float64", "float32"] = option("float64", "float64 or float32, for the paths")
+
+
+def _fit(model: Model) -> object:
+    from ocdsl.methods.sampling.diffusion import diffusion
+
+    return diffusion(model)
+
+
+def _solve(model: Model, options: Options, run: Run) -> Solution:
+    from ocdsl.methods.sampling.path_integral import solve
+
+    return solve(model, options, run)
+
+
+PATH_INTEGRAL = Method(
+    "path_integral", "noisy problems whose Bellman equation is linear", Options, _fit, _solve, random=True
+)

@@ -1,0 +1,171 @@
+"""`path_integral`: J = -λ log E exp(-S/λ) over uncontrolled paths (Kappen 2005)."""
+
+import numpy as np
+
+from ocdsl.derive.structure import Feature, features
+from ocdsl.methods.method import Run
+from ocdsl.methods.sampling import Options
+from ocdsl.methods.sampling.diffusion import diffusion
+from ocdsl.methods.sampling.faults import why_undefined
+from ocdsl.methods.sampling.samplers import Setting, starts
+from ocdsl.methods.sampling.search import Search
+from ocdsl.model.errors import ProblemError
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.flat import size, unflatten
+from ocdsl.model.model import Model
+from ocdsl.results.solution import Solution, SolveError
+
+_MOST_STEPS, _MOST_SAMPLES = 10**6, 10**13
+
+
+def solve(model: Model, options: Options, run: Run) -> Solution:
+    for name, given, most in (
+        ("steps", options.steps, _MOST_STEPS),
+        ("samples", options.samples, _MOST_SAMPLES),
+    ):
+        if given and given > most:
+            raise ProblemError(f"the option '{name}' cannot be {given:g}; give at most {most:g}")
+    _check_start(model, run.seed)
+    built = diffusion(model)
+    search = Search(Setting(built, built.params, np.dtype(options.precision), options.threads, run), options)
+    search.run()
+    lost = _lost(search)
+    if search.unbounded:
+        raise SolveError("unbounded", "some paths have a cost of minus infinity")
+    if search.estimate.collapsed:
+        raise _collapse(search, lost)
+    short = _shortfall(search)
+    solution = _solution(search, [note for note in (lost, short, *_meanings(search)) if note])
+    if not np.isfinite([search.error, *search.control_error]).all():
+        raise SolveError(
+            "not converged", "no path survives on steps twice as long; give more steps", solution
+        )
+    if search.tail > max(search.goal, 2 * search.standard_error):
+        raise SolveError("not converged", "the cost still changes as the horizon grows", solution)
+    if short and options.tol:
+        raise SolveError("not converged", short, solution)
+    return solution
+
+
+def _check_start(model: Model, seed: int) -> None:
+    """Sampling would take its whole budget to find this out."""
+    at = model.at(
+        {model.time.symbol: model.value(model.time.start), **unflatten(model.x, starts(model, seed, 64))}
+    )
+    if model.stop and at(model.stop.condition).any():
+        return
+    broken = [c.span for c in model.constraints if not c.once and not at(c.condition).all()]
+    broken += [
+        s.set.span
+        for s in model.states
+        if ((at(s.symbol) < at(s.set.lower)) | (at(s.symbol) > at(s.set.upper))).any()
+    ]
+    if broken:
+        span = broken[0]
+        raise SolveError("infeasible", f"the start breaks '{model.source.excerpt(span)}' (line {span.line})")
+
+
+def _lost(search: Search) -> str:
+    estimate = search.estimate
+    if not estimate.undefined:
+        return ""
+    cause = why_undefined(search.setting, search.sampler.rollouts)
+    return f"{estimate.undefined:,} of {estimate.paths:,} paths came to NaN and have no weight: {cause}."
+
+
+def _collapse(search: Search, lost: str) -> SolveError:
+    estimate = search.estimate
+    where = " from one of the random starts" if Feature.RANDOM_START in features(search.model) else ""
+    if estimate.ess:
+        message = f"the {estimate.paths:,} paths count for only {estimate.ess:.3g}{where}"
+    else:
+        message = f"none of the {estimate.paths:,} paths{where} has a finite cost"
+    advice = "Uncontrolled paths seldom go where the cost is low; more samples or more noise may help."
+    return SolveError("weights collapsed", f"{message}. {lost or advice}")
+
+
+def _shortfall(search: Search) -> str:
+    options = search.options
+    if search.error <= search.goal or (options.samples and not options.tol) or not search.goal:
+        return ""
+    given = [name for name in ("samples", "steps") if getattr(options, name)]
+    limit = f"with the given {' and '.join(given)}" if given else "at the work cap"
+    return f"The error is {search.error:.2g} {limit}, but tol = {search.tol:g} asks for {search.goal:.2g}."
+
+
+def _meanings(search: Search) -> list[str]:
+    notes = []
+    if search.setting.diffusion.targets:
+        notes.append(
+            "An exact target has no finite cost under noise. The objective is -λ log of the sum, over the "
+            "targets, of the uncontrolled density there times exp(-cost/λ)."
+        )
+    if Feature.RANDOM_START in features(search.model):
+        notes.append("The start is random, so the control at the start is its mean over the starts.")
+    return notes
+
+
+def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
+    return {symbol.name: values for symbol, values in unflatten(symbols, flat).items()}
+
+
+def _solution(search: Search, notes: list[str]) -> Solution:
+    model, estimate, times = search.model, search.estimate, search.sampler.rollouts.times
+    means, squares = estimate["records"].reshape(2, len(times) - 1, -1)
+    observed = len(estimate["start"])
+    mean, sd = _spread(
+        model,
+        np.vstack([estimate["start"], means[:, :observed]]),
+        np.vstack([estimate["start squared"], squares[:, :observed]]),
+    )
+    controls = means[:, observed:] / np.diff(times)[:, None]
+    controls = np.vstack([estimate["control"], controls[1:], controls[-1]])
+    return Solution(
+        objective=search.value,
+        error=search.error,
+        t=times,
+        trajectory=mean | _named(model.u, controls),
+        control=_named(model.u, estimate["control"]),
+        control_error=_named(model.u, search.control_error),
+        terms=_terms(search),
+        sd=sd,
+        diagnostics={
+            "lambda": search.temperature,
+            "samples": estimate.paths,
+            "steps": search.grid.steps,
+            "ess_fraction": float(estimate["ess fraction"]),
+            "standard_error": search.standard_error,
+            "step_bias": search.bias,
+            "nan_paths": estimate.undefined,
+        },
+        notes=tuple(notes),
+    )
+
+
+def _spread(model: Model, means: Array, squares: Array) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Each state's mean and standard deviation; those of a periodic one are circular."""
+    count = size(model.x)
+    mean = _named(model.x, means[:, :count])
+    sd = _named(model.x, np.sqrt(np.maximum(squares - means**2, 0))[:, :count])
+    for state in model.states:
+        if state.boundary == "periodic":
+            both = means[:, count : count + 2 * state.symbol.size].reshape(-1, 2, *state.shape)
+            count += 2 * state.symbol.size
+            low, high = model.value(state.set.lower), model.value(state.set.upper)
+            radian, cosine, sine = (high - low) / (2 * np.pi), both[:, 0], both[:, 1]
+            mean[state.name] = low + radian * (np.arctan2(sine, cosine) % (2 * np.pi))
+            sd[state.name] = radian * np.sqrt(abs(np.log(np.minimum(cosine**2 + sine**2, 1))))
+    return mean, sd
+
+
+def _terms(search: Search) -> dict[str, float]:
+    """Sampling gives the control's whole cost, so the terms that share it are reported together."""
+    assert search.model.objective is not None
+    plain: dict[str, float] = {}
+    controlled = []
+    for term, cost in zip(search.model.objective.terms, search.costs, strict=True):
+        if term.value.mentions("control"):
+            controlled.append(term.label)
+        else:
+            plain[term.label] = plain.get(term.label, 0) + float(cost)
+    return {" + ".join(controlled): search.value - sum(plain.values())} | plain

@@ -1,0 +1,32 @@
+"""What a rollout runs: registers, and the expressions that update them. All of it is graph, none kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ocdsl.model.expr import Expr
+from ocdsl.model.graph import symbol
+
+Updates = Mapping[Expr, Expr]
+"""New values by register, all computed from the old ones."""
+
+# With the model's time, which is the step's start, these make up the clock. No name in a file has a space.
+MIDDLE, END, DT = (symbol(f"step {name}", "time") for name in ("middle", "end", "length"))
+LUCK = symbol("path luck", "auxiliary")  # one uniform number a path
+TINY = symbol("tiny number", "param")  # the square root of the precision's rounding unit
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    time: Expr
+    states: Sequence[Expr]  # the registers that a launch gives a start
+    normals: Sequence[Expr]  # standard, and drawn anew each step
+    start: Updates  # of the other registers
+    step: Updates
+    events: Sequence[tuple[Expr, Updates]]  # after a step, each is applied if its condition holds on any path
+    live: Expr  # whether further steps can change anything
+    action: Expr  # at the end; the path's weight is exp(-action)
+    # The weighted means that are wanted:
+    kick: Sequence[Expr]  # on the first step, and odd in its normals
+    outcomes: Sequence[Expr]  # at the end
+    observed: Sequence[Expr]  # at the end of each recorded interval
+    integrands: Sequence[Expr]  # summed over the steps of each recorded interval
