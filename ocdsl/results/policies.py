@@ -57,8 +57,7 @@ class Schedule:
     def lifted(self, x: Array) -> Array:
         return np.column_stack([x - self.centre, np.ones(len(x))])
 
-    def applied(self, t: Array, x: Array) -> Array:
-        z = self.lifted(x)
+    def applied(self, t: Array, z: Array) -> Array:
         result = np.zeros((len(t), self.matrices.shape[2]))
         for panel, rows, weights in self.panels(t):
             for weight, matrix in zip(weights.T, self.matrices[panel], strict=True):
@@ -71,7 +70,7 @@ class AffineFeedback(Schedule, StateFunction):
     kind: ClassVar[str] = "affine_feedback"
 
     def __call__(self, t: Array, x: Array) -> Array:
-        return self.applied(t, x)
+        return self.applied(t, self.lifted(x))
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,10 +85,8 @@ class QuadraticValue(Schedule, StateFunction):
     step_cost: Array
 
     def __call__(self, t: Array, x: Array) -> Array:
-        value: Array = (self.applied(t, x) * self.lifted(x)).sum(axis=1)
+        z = self.lifted(x)
+        value: Array = (self.applied(t, z) * z).sum(axis=1)
         if self.step_cost:
             value += self.step_cost * np.maximum(self.edges[1] - 1 - t, 0)
         return value
-
-    def gradient(self, t: Array, x: Array) -> Array:
-        return 2 * self.applied(t, x)[:, :-1]

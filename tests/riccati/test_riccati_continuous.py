@@ -220,3 +220,25 @@ def test_a_large_stiff_problem():
     assert ocdsl.parse(text).solve().objective == pytest.approx(
         modes.sum(axis=0) ** 2 @ (1 / (g / np.tanh(g) - a)), rel=1e-9
     )
+
+
+def test_two_unstable_agents_need_only_agree():
+    """Their sum costs nothing and grows by e^40; their difference is a scalar problem with gain 2."""
+    lines = "state y = 2", "control v", "noise W[2]", "dx = (x + u)*dt + dW[1]", "dy = (y + v)*dt + dW[2]"
+    solution = solve("0, 40", *lines, "minimize integral((x - y)^2 + u^2 + v^2)")
+    g = math.sqrt(3)
+    is_right(solution, (1 + g) / 2 + 40 * (1 + g) + math.log((1 - 1 / g) / 2))
+    assert solution["x"][-1] == pytest.approx(1.5 * math.exp(40))
+    assert solution.sd["y"][-1] == pytest.approx(math.exp(40) / 2)
+    assert np.interp(20, solution.t, solution.sd["u"]) == pytest.approx((1 + g) / 2 / math.sqrt(g))
+
+
+def test_a_faint_noise_grows_along_an_unstable_mode():
+    solution = solve("0, 30", "noise W", "dx = x*dt + 1e-12*dW", "minimize integral(u^2)", x="= 0")
+    assert_allclose(solution.sd["x"], 1e-12 * np.sqrt(np.expm1(2 * solution.t) / 2), rtol=1e-6)
+
+
+def test_a_cross_term_can_hide_a_growing_mode():
+    solution = solve("0, 100", "x' = u", "minimize integral((0.3*x - 0.7*u)^2 + 1)")
+    is_right(solution, 100)
+    assert solution.control["u"] == pytest.approx(3 / 7)

@@ -153,3 +153,9 @@ def test_a_cost_that_turns_concave_gives_its_step():
     assert solve(3, *lines).objective == pytest.approx(-2)
     with pytest.raises(ocdsl.SolveError, match="at t = 6, ever more of 'u'"):
         solve(10, *lines)
+
+
+@pytest.mark.parametrize(("horizon", "objective", "exact"), [("0..3", "total", 3), ("0..inf", "average", 1)])
+def test_no_state_at_all(horizon, objective, exact):
+    solution = ocdsl.parse(f"time t in {horizon} \n control u \n minimize {objective}((u - 2)^2 + 1)").solve()
+    assert (solution.objective, solution.control["u"]) == pytest.approx((exact, 2))

@@ -63,6 +63,12 @@ def solve(*lines):
         (("next(x) = x + u + w", "noise w ~ normal(5, 1)", "minimize average(x^2 + u^2)"), 25 + GOLDEN),
         (("next(x) = 2*x + w*u", "noise w ~ bernoulli(0.8)", "minimize total(x^2)"), 5),
         (("next(x) = x + 1", "minimize total(0.5^t*(x + u^2))"), 4),
+        (("state r = 2", "x' = -x + u", "r' = 0", "minimize average((x - r)^2 + u^2)"), 2),
+        (
+            ("state r = 1, s = 0", "x' = -x + u", "r' = s", "s' = -r", "minimize average((x - r)^2 + u^2)"),
+            1 / 3,
+        ),
+        (("state r = 2", "next(x) = u", "next(r) = -r", "minimize average((x - r)^2 + u^2)"), 2),
         # These change with time.
         (("x' = u", "minimize integral((x - (t > 1000))^2 + u^2)"), 1.5),
         (("x' = u", "minimize integral(x^2 + u^2) + at(50, (x - 1)^2)"), 1 + 2 / 3),
@@ -86,6 +92,8 @@ def test_closed_forms(lines, exact):
             "'y'",
         ),
         (("state y = 1", "x' = y", "y' = -x", "minimize integral(x^2 + u^2)"), "unstabilisable", "decay"),
+        (("x' = 1", "minimize average(x^2 + u^2)"), "unstabilisable", "'x'"),
+        (("noise W", "dx = dW/100", "minimize average(x^2 + u^2)"), "unstabilisable", "'x'"),
         (("x' = 0", "minimize integral(x^2 + u^2)"), "unstabilisable", "'x'"),
         (("x' = x", "minimize integral(exp(-t)*(x^2 + u^2))"), "unstabilisable", "discount"),
         (("next(x) = x", "minimize total(x^2 + u^2)"), "unstabilisable", "'x'"),

@@ -177,22 +177,30 @@ def test_units_do_not_matter(seed, horizon, noise):
     assert_allclose(odd.policy(1, x) / u, plain.policy(1, np.ones(n)), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("discrete", [False, True])
-def test_hidden_unstable_modes_are_left_alone_in_any_basis(seed, discrete):
-    n, m, d = draw(seed)
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize(("seed", "n"), [(0, 1), (1, 3), (2, 5), (3, 20)])
+@pytest.mark.parametrize("horizon", ["[0, inf]", "[0, 15]", "0..inf", "0..40"])
+@pytest.mark.parametrize("hidden", [[[2, 1], [-1, 3]], [[3, 1], [0, 3]]])
+def test_hidden_unstable_modes_are_left_alone_in_any_basis(seed, n, horizon, hidden):
+    rng, discrete = np.random.default_rng(seed), ".." in horizon
+    output = np.vstack([rng.normal(size=n + 2), np.eye(2, n + 2, n)])  # one of the states, and both controls
+    d = {
+        "A": rng.normal(size=(n, n)) / n**0.5 / 2 - np.eye(n) / 2 * (not discrete),
+        "B": rng.normal(size=(n, 2)),
+    }
+    d |= {"L": output.T @ output, "x0": rng.normal(size=n)}
     turn = np.linalg.qr(rng.normal(size=(n + 2, n + 2)))[0]
-    a = np.block([[d["A"], np.zeros((n, 2))], [rng.normal(size=(2, n)), np.array([[3, 1], [-1, 4]])]])
-    seen = np.block([[turn.T[:n], np.zeros((n, m))], [np.zeros((m, n + 2)), np.eye(m)]])
-    larger = {"A": turn @ a @ turn.T, "B": turn @ np.vstack([d["B"], np.ones((2, m))])}
+    a = np.block([[d["A"], np.zeros((n, 2))], [rng.normal(size=(2, n)), np.array(hidden)]])
+    seen = np.block([[turn.T[:n], np.zeros((n, 2))], [np.zeros((2, n + 2)), np.eye(2)]])
+    larger = {"A": turn @ a @ turn.T, "B": turn @ np.vstack([d["B"], np.ones((2, 2))])}
     larger |= {"L": seen.T @ d["L"] @ seen, "x0": turn @ np.append(d["x0"], [1, 1])}
-    text = "time t in [0, inf] \n x' = A @ x + B @ u \n minimize integral(cost)"
-    if discrete:
-        text = "time t in 0..inf \n next(x) = A @ x + B @ u \n minimize total(cost)"
-    solution = solve(n + 2, m, larger, text)
-    assert solution.objective == pytest.approx(solve(n, m, d, text).objective, rel=1e-8)
-    assert "unstable" in solution.notes[0]
+    text = "next(x) = A @ x + B @ u \n minimize total(cost)"
+    text = f"time t in {horizon} \n" + (text if discrete else "x' = A @ x + B @ u \n minimize integral(cost)")
+    solution, plain, x = solve(n + 2, 2, larger, text), solve(n, 2, d, text), rng.normal(size=n + 2)
+    assert solution.objective == pytest.approx(plain.objective, rel=1e-8)
+    assert solution.value(1, x) == pytest.approx(plain.value(1, turn.T[:n] @ x), rel=1e-6)
+    assert_allclose(solution.policy(1, x), plain.policy(1, turn.T[:n] @ x), atol=1e-6)
+    assert_allclose(solution["x"][0], larger["x0"])
+    assert_allclose(solution.costate["x"][0], turn[:, :n] @ plain.costate["x"][0], atol=1e-6)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

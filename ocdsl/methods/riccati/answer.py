@@ -10,6 +10,7 @@ from ocdsl.methods.riccati.forward import Path
 from ocdsl.methods.riccati.system import System
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import unflatten
+from ocdsl.results.policies import AffineFeedback, QuadraticValue
 from ocdsl.results.solution import Solution
 
 ROUNDING = 8 * float(np.finfo(float).eps)
@@ -32,15 +33,13 @@ class Answer:
     notes: tuple[str, ...] = ()
 
     def solution(self) -> Solution:
-        system, path, value = self.system, self.path, self.policy.value
+        system, path, (feedback, value) = self.system, self.path, self._functions()
         model, n, constant = system.model, system.states, float(system.constants.sum())
-        mean = path.mean + np.pad(system.centre, (0, 1 + system.controls))
-        costate = (
-            value.gradient(path.t, mean[:, :n]) * np.exp(-system.rate * (path.t - system.start))[:, None]
-        )
-        if (money := system.money) != 1:
-            value = replace(value, matrices=value.matrices / money, step_cost=value.step_cost / money)
-        gain = self.policy.feedback.matrices[0, 0]
+        mean, costate = path.mean, 2 * self.policy.value.applied(path.t, path.mean[:, : n + 1])[:, :n]
+        if system.frame:
+            mean, costate = mean @ system.frame.outward.T, costate @ system.frame.inward[:n, :n]
+        mean = np.delete(mean, n, axis=1) + np.pad(system.centre, (0, system.controls))
+        gain, y = feedback.matrices[0, 0], [*model.x, *model.u]
         diagnostics = {
             "policy_cost": self.policy_cost + constant,
             "gain": -gain[:, :n],
@@ -51,24 +50,34 @@ class Answer:
             objective=self.optimum + constant,
             error=self.error + ROUNDING * abs(constant),
             t=path.t,
-            trajectory=_named([*model.x, *model.u], np.delete(mean, n, axis=1)),
-            control=_named(model.u, mean[0, n + 1 :]),
-            control_error=_named(model.u, self._control_error(gain)),
+            trajectory=_named(y, mean),
+            control=_named(model.u, mean[0, n:]),
+            control_error=_named(model.u, self._control_error()),
             terms=self._labelled_terms(),
-            sd=_named([*model.x, *model.u], np.delete(path.variance, n, axis=1) ** 0.5)
-            if system.random
-            else {},
-            costate=_named(model.x, costate),
+            sd=_named(y, np.delete(path.variance, n, axis=1) ** 0.5) if system.random else {},
+            costate=_named(model.x, costate * np.exp(-system.rate * (path.t - system.start))[:, None]),
             diagnostics=diagnostics | ({} if self.poles is None else {"poles": self.poles}),
             notes=self.notes,
-            feedback=self.policy.feedback,
+            feedback=feedback,
             cost_to_go=value,
         )
 
-    def _control_error(self, gain: Array) -> Array:
+    def _functions(self) -> tuple[AffineFeedback, QuadraticValue]:
+        """In the user's coordinates and money."""
+        feedback, value = self.policy.feedback, self.policy.value
+        if frame := self.system.frame:
+            feedback = replace(feedback, matrices=frame.gain(feedback.matrices))
+            value = replace(value, matrices=frame.value(value.matrices))
+        if (money := self.system.money) != 1:
+            value = replace(value, matrices=value.matrices / money, step_cost=value.step_cost / money)
+        return feedback, value
+
+    def _control_error(self) -> Array:
         """The gain's own error, and as large a share of it as the value's error is of the value."""
         share = min(1, max(self.error - self.rounding, 0) / (self.size or 1)) + ROUNDING
-        return (self.policy.gain_error + share * abs(gain)) @ abs(self.system.initial[0])
+        gain = self.policy.feedback.matrices[0, 0]
+        error: Array = (self.policy.gain_error + share * abs(gain)) @ abs(self.system.initial[0])
+        return error
 
     def _labelled_terms(self) -> dict[str, float]:
         objective, labelled = self.system.model.objective, dict[str, float]()

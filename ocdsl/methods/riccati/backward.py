@@ -112,10 +112,28 @@ def _overflow(time: float) -> SolveError:
 
 
 def _has_exact_flow(system: System) -> bool:
-    if system.varying:
+    if system.varying or system.frame:
         return False
     stage = system.stage(system.start)[0]
     return not stage.noise.multiplicative and definite(stage.cost[stage.size :, stage.size :])
+
+
+class _ValueScale:
+    """Each entry of a value is as accurate as its own size, or its diagonal's, unless that is negligible."""
+
+    def __init__(self, units: Array) -> None:
+        self._squares, self._least = units * units[:, None], 1e-250
+
+    def __call__(self, values: Array) -> Array:
+        sizes = abs(values).max(axis=0)
+        negligible = max(1e-6 * (sizes * self._squares).max(), self._least)
+        roots = np.sqrt(sizes.diagonal() + negligible / self._squares.diagonal())
+        result: Array = sizes + roots * roots[:, None]
+        return result
+
+    def remember(self, value: Array) -> None:
+        """So that a decay towards zero is not followed for ever."""
+        self._least = max(self._least, 1e-30 * abs(value * self._squares).max())
 
 
 class _Stepper:
@@ -125,7 +143,7 @@ class _Stepper:
 
     def __init__(self, system: System, accuracy: Accuracy) -> None:
         self.system, self.tolerance = system, accuracy.tolerance
-        self.scale = radau.Scale(accuracy.units, floor=1e-6, memory=1e-30)
+        self.scale = _ValueScale(accuracy.units)
         self.tail = radau.tail_weights(self.nodes)
         self.fault: NoMinimum | None = None
 
@@ -204,7 +222,10 @@ class _Collocated(_Stepper):
 
     def __init__(self, system: System, accuracy: Accuracy) -> None:
         super().__init__(system, accuracy)
-        self._collocation = radau.Collocation(self.tolerance)
+        frame = system.frame
+        self._collocation = radau.Collocation(
+            self.tolerance, frame.hidden | frame.hidden[:, None] if frame else None
+        )
 
     def first_width(self, stage: Stage, value: Array) -> float:
         gain, _ = stage.minimized(value, strict=False)

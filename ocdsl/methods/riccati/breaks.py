@@ -23,7 +23,9 @@ def resolution(start: float, end: float) -> float:
 
 def breaks(system: System, end: float) -> Array:
     """From the start to this end, both included, with the times of single costs."""
-    fixed = np.unique([system.start, end, *(time for time in system.instants if time < end)])
+    fixed = np.array(sorted({system.start, end, *(time for time in system.instants if time < end)}))
+    if not system.varying:
+        return fixed
     found, close = np.empty(0), resolution(system.start, end)
     # The samples are uneven, so that no period fits them.
     count = np.arange(1, 1024)

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocdsl.methods.method import Progress
 from ocdsl.methods.riccati import radau
 from ocdsl.methods.riccati.backward import MOST_PANELS, Accuracy, Policy, chunks, inside
 from ocdsl.methods.riccati.breaks import resolution
 from ocdsl.methods.riccati.flow import Equation
+from ocdsl.methods.riccati.frame import Frame
 from ocdsl.methods.riccati.stage import Stage, closed_map, diagonal, speed, symmetric
 from ocdsl.methods.riccati.system import System
 from ocdsl.model.expr import Array
@@ -28,7 +30,7 @@ _LABEL = "Closed loop"
 class Path:
     t: Array
     mean: Array  # of y, time first
-    variance: Array
+    variance: Array  # in the user's coordinates, where the mean is in the system's
     terms: Array  # each term's cost
     size: float  # of those costs, were none to cancel another along the way
     gross: float  # the same for their monomials: rounding is relative to this
@@ -52,14 +54,16 @@ class _Moments(NamedTuple):
     def at(self, k: int) -> "_Moments":
         return _Moments(self.mean[k], None if self.covariance is None else self.covariance[k], self.gains[k])
 
-    @property
-    def variance(self) -> Array:
-        return np.zeros_like(self.mean) if self.covariance is None else diagonal(self.covariance).copy()
+    def variance(self, frame: Frame | None = None) -> Array:
+        """In the user's coordinates, if these moments' frame is given."""
+        if self.covariance is None:
+            return np.zeros_like(self.mean)
+        return frame.variance(self.covariance) if frame else diagonal(self.covariance).copy()
 
     def costs(self, forms: Sequence[Array]) -> Array:
         """One row a time: the mean of each form, then the size of what may have cancelled in them all."""
         n, sizes = self.gains.shape[-1], abs(self.gains)
-        sd = _with_controls(sizes, np.sqrt(abs(self.variance[..., :n])))
+        sd = _with_controls(sizes, np.sqrt(abs(self.variance()[..., :n])))
         small, large = abs(self.mean) + sd, _with_controls(sizes, abs(self.mean[..., :n])) + sd
         columns = [_bilinear(self.mean, form, self.mean) for form in forms]
         if self.covariance is not None:
@@ -154,7 +158,31 @@ def _shown_times(edges: Array, steps: int | None) -> Array:
     more = (edges[:-1][quick, None] + widths[quick, None] * np.arange(4) / 4).ravel()
     apart = abs(more - even[np.rint((more - even[0]) / (even[1] - even[0])).astype(int)])
     more = more[apart > np.repeat(widths[quick], 4) / 16]
-    return np.union1d(even, more[:: 1 + len(more) // 2000])
+    return np.array(sorted({*even, *more[:: 1 + len(more) // 2000]}))
+
+
+class _MomentScale:
+    """Each moment is as accurate as its own size, unless that is negligible beside the states so far."""
+
+    def __init__(self, units: Array, hidden: NDArray[np.bool_]) -> None:
+        self._units, self._hidden = units, hidden
+        self._peak: Array = np.full(len(units), 1e-120)
+
+    def _sizes(self, states: Array) -> tuple[Array, Array, Array]:
+        """Of each mean, each sd, and the largest state that either may be compared with."""
+        mean, covariance = _unpacked(abs(states).max(axis=0))
+        sd = 0 * mean if covariance is None else np.sqrt(covariance.diagonal())
+        shares = np.append(((mean + sd) / self._units)[:-1], 0)
+        peak = np.where(self._hidden, shares.max(), shares[~self._hidden].max())
+        return mean, sd, np.maximum(self._peak, peak * self._units)
+
+    def __call__(self, states: Array) -> Array:
+        mean, sd, peak = self._sizes(states)
+        mean, sd = mean + sd + 1e-6 * peak, sd + 1e-3 * peak
+        return _packed(mean, sd * sd[:, None]) if states.shape[-1] > 1 else mean[:, None]
+
+    def remember(self, states: Array) -> None:
+        self._peak = self._sizes(states)[2]
 
 
 class _March:
@@ -162,10 +190,12 @@ class _March:
 
     def __init__(self, system: System, accuracy: Accuracy) -> None:
         self.system, self.tolerance, self.ledger = system, accuracy.tolerance, _Ledger(system)
-        self.scale = radau.Scale(1 / accuracy.units, floor=1e-6, memory=0)
-        self.collocation = radau.Collocation(self.tolerance)
+        hidden = system.frame.hidden if system.frame else np.zeros(system.states + 1, dtype=bool)
+        self.scale = _MomentScale(accuracy.units, hidden)
         mean, covariance = system.initial
         self.state = _packed(mean, covariance) if system.random else mean[:, None]
+        seen = ~hidden[:, None] & (~hidden if system.random else True)
+        self.collocation = radau.Collocation(self.tolerance, seen if system.frame else None)
 
     def charge_instant(self, time: float) -> None:
         idle = np.zeros((self.system.controls, len(self.state)))
@@ -186,7 +216,7 @@ class _March:
                 return np.inf, None
             moments = _Moments.of(here, *_unpacked(states))
             costs = h * self.ledger.discount(times)[:, None] * moments.costs(forms)
-            output = np.stack([moments.mean, moments.variance], axis=1)
+            output = np.stack([moments.mean, moments.variance(self.system.frame)], axis=1)
             return self._error(states, costs), (times, states, costs, output)
 
         # A first step much longer than the loop's time constant would only be refused.
@@ -194,6 +224,7 @@ class _March:
         try:
             for times, states, costs, output in radau.march(attempt, 1e3 / (1 + quick * width)):
                 self.state = states[-1]
+                self.scale.remember(states)
                 self.ledger.add(radau.WEIGHTS, costs)
                 yield min(times[0], right), output
         except radau.Stalled as stalled:
@@ -260,11 +291,11 @@ def _recursion(system: System, policy: Policy, end: float, progress: Progress) -
         for time in (time for time in system.instants if chunk.start <= time < chunk.stop):
             ledger.add_instant(time, moments.at(int(time) - chunk.start))
         means.append(moments.mean)
-        variances.append(moments.variance)
+        variances.append(moments.variance(system.frame))
         progress(_LABEL, chunk.stop - system.start, end - system.start)
     last = _Moments.of(gains[-1], mean, covariance)
     ledger.add_instant(end, last)
-    mean, variance = np.vstack([*means, last.mean]), np.vstack([*variances, last.variance])
+    mean, variance = np.vstack([*means, last.mean]), np.vstack([*variances, last.variance(system.frame)])
     if np.isfinite(system.end):  # no control is chosen at the end; the last one is shown again
         n = system.states + 1
         mean[-1, n:], variance[-1, n:] = mean[-2, n:], variance[-2, n:]

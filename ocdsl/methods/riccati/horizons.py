@@ -85,7 +85,8 @@ def _checked(
     rounding = ROUNDING * (path.gross + gross(system, policy.start_value))
     shared = 0 if system.discrete else path.size * accuracy.tolerance * 1e-3  # by both passes, by chance
     error = 2 * abs(optimum - policy_cost) + shared + rounding
-    peak = np.sqrt(path.mean**2 + path.variance).max(axis=0)
+    peak = abs(path.mean).max(axis=0)
+    peak[: system.states + 1] += np.sqrt(system.initial[1].diagonal())
     forms = [form for costs in system.instants.values() for form in costs.values()]
     floor = rounding + ROUNDING * sum(peak @ abs(form) @ peak for form in forms)
     return Answer(system, policy, path, optimum, policy_cost, path.terms, error, path.size, floor)

@@ -94,12 +94,12 @@ class Loop:
         """For the quadratic parts of costs that see no more than this one does. Raises Diverges."""
         if self._whole:
             return self._whole
-        basis = self._seen(cost[:-1, :-1], sizes[:-1, :-1])
+        basis = self.seen(cost[:-1, :-1], sizes[:-1, :-1])
         solve = self._solver(basis)
         return lambda weight: basis.T @ solve(basis @ weight @ basis.T) @ basis
 
-    def _seen(self, rows: Array, sizes: Array) -> Array:
-        """A state is also seen if it feeds the noise of one that is."""
+    def seen(self, rows: Array, sizes: Array) -> Array:
+        """The `observed` directions; a state is also seen if it feeds the noise of one that is."""
         part, part_sizes, count = self._part, self._part_sizes, 0
         basis = observed(rows, sizes, part.dynamics, part_sizes.dynamics)
         while part.noise.multiplicative and len(basis) > count:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ocdsl.model.expr import Array
 
-_SEEN = 1e-10
+_UNSEEN = 1e-10  # of the terms that cancel in a number
 _Mode = tuple[complex, NDArray[np.complex128]]
 
 
@@ -39,7 +39,7 @@ def _krylov(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array
         for _ in range(2):
             row = row - (known @ row) @ known
         size = size + (magnitudes[:count] @ size) @ magnitudes[:count]
-        if (abs(row) > _SEEN * size).any():
+        if (abs(row) > _UNSEEN * size).any():
             basis[count] = row = row / np.linalg.norm(row)
             magnitudes[count] = abs(row)
             pending.append((row @ matrix, magnitudes[count] @ sizes))
@@ -52,9 +52,9 @@ def _hidden(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array
     found = np.zeros((len(matrix), 0))
     for rate, mode in _candidates(rows, matrix):
         mode = np.where(abs(mode) > 1e-14, mode, 0)
-        if (abs(rows @ mode) > _SEEN * row_sizes @ abs(mode)).any():
+        if (abs(rows @ mode) > _UNSEEN * row_sizes @ abs(mode)).any():
             continue
-        if (abs(matrix @ mode - rate * mode) > _SEEN * (sizes @ abs(mode) + abs(rate * mode))).any():
+        if (abs(matrix @ mode - rate * mode) > _UNSEEN * (sizes @ abs(mode) + abs(rate * mode))).any():
             continue
         parts = np.column_stack([mode.real, mode.imag] if rate.imag else [mode.real])
         new, strengths, _ = np.linalg.svd(parts - found @ (found.T @ parts), full_matrices=False)
@@ -76,4 +76,4 @@ def _candidates(rows: Array, matrix: Array) -> Iterator[_Mode]:
         rate = rate if abs(rate.imag) > 1e-12 * largest else rate.real
         stacked = np.vstack([(matrix - rate * np.eye(len(matrix))) / largest, rows])
         _, strengths, directions = np.linalg.svd(stacked, full_matrices=False)
-        yield from ((rate, direction.conj()) for direction in directions[strengths < _SEEN])
+        yield from ((rate, direction.conj()) for direction in directions[strengths < _UNSEEN])

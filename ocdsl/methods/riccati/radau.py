@@ -19,6 +19,7 @@ from ocdsl.results.policies import lagrange
 STAGES = 9
 _Complex = NDArray[np.complex128]
 _Step = TypeVar("_Step")
+Scale = Callable[[Array], Array]  # from the values at the nodes, what each entry's error is measured against
 
 
 def integrals(nodes: Array, ends: Array) -> Array:
@@ -86,14 +87,17 @@ def march(attempt: Callable[[float, float], tuple[float, _Step | None]], first: 
 
 
 class Collocation:
-    """Takes steps, and keeps the eigenvectors of M while they serve."""
+    """Takes steps, and keeps the eigenvectors of M while they serve.
 
-    def __init__(self, tolerance: float) -> None:
-        self.tolerance = tolerance
+    The entries marked `apart` do not depend on the others, whose rounding is kept out of them.
+    """
+
+    def __init__(self, tolerance: float, apart: NDArray[np.bool_] | None = None) -> None:
+        self.tolerance, self._apart = tolerance, apart
         self._modes: _Modes | None = None
 
     def step(
-        self, start: Array, h: float, rate: Callable[[Array], Array], m: Array, scale: "Scale", wary: bool
+        self, start: Array, h: float, rate: Callable[[Array], Array], m: Array, scale: Scale, wary: bool
     ) -> Array | None:
         """The values at NODES, or None. `rate` takes a value at each of them.
 
@@ -105,7 +109,9 @@ class Collocation:
             rates = rate(values)
             if not iteration:
                 unseen = h * tail(TAIL, rates) if wary else 0
-            change = solve(start + h * mixed(_INTEGRALS, rates[1:]) - values[1:])
+            change = solve(residual := start + h * mixed(_INTEGRALS, rates[1:]) - values[1:])
+            if self._apart is not None:
+                change = np.where(self._apart, solve(residual * self._apart), change)
             values[1:] += change
             size = (abs(change).max(axis=0) / scale(values)).max() / self.tolerance
             rounding = last / 2 < size < 0.1
@@ -172,31 +178,3 @@ def _by_squaring(m: Array, poles: _Complex) -> Callable[[_Complex], _Complex]:
         return total
 
     return solve
-
-
-class Scale:
-    """What each entry's error is measured against: its own size, unless that is negligible.
-
-    `units` are typical sizes of the entries of z, for a value; or their reciprocals, for moments.
-    """
-
-    def __init__(self, units: Array, floor: float, memory: float) -> None:
-        self._units, self._floor, self._memory = units, floor, memory
-        self._least = 1e-250
-
-    def __call__(self, values: Array) -> Array:
-        sizes = abs(values).max(axis=0)
-        if sizes.shape[1] == 1:
-            return np.array(sizes + self._negligible(sizes * self._units[:, None]) / self._units[:, None])
-        negligible = self._negligible(sizes * self._units * self._units[:, None])
-        roots = np.sqrt(sizes.diagonal() + negligible / self._units**2)
-        result: Array = sizes + roots * roots[:, None]
-        return result
-
-    def _negligible(self, sizes: Array) -> float:
-        return max(self._floor * float(sizes.max()), self._least)
-
-    def remember(self, value: Array) -> None:
-        """So that a decay towards zero is not followed for ever."""
-        sizes = abs(value * self._units[:, None] * (self._units if value.shape[1] > 1 else 1))
-        self._least = max(self._least, self._memory * float(sizes.max()))

@@ -114,7 +114,7 @@ class Stage:
         traces = (value * self.noise.covariance).sum(axis=(-2, -1))
         if traces.ndim > form.ndim - 2:
             form = form + np.zeros((*traces.shape, 1, 1))
-        form[..., n - 1, n - 1] += traces
+        form[..., n - 1 : n, n - 1 : n] += traces[..., None, None]
         return form
 
     def minimized(self, value: Array, strict: bool = True) -> tuple[Array, Array]:

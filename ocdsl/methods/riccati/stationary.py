@@ -1,6 +1,7 @@
 """A horizon without end, and coefficients that do not change."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ocdsl.methods.riccati.answer import ROUNDING, Answer, expected, gross
 from ocdsl.methods.riccati.backward import Accuracy, Policy
 from ocdsl.methods.riccati.forward import forward, sampled
 from ocdsl.methods.riccati.lyapunov import Diverges, Drifts, Loop
-from ocdsl.methods.riccati.stage import NoMinimum, Stage, closed_form, closed_map, semidefinite
+from ocdsl.methods.riccati.radau import mixed
+from ocdsl.methods.riccati.stage import NoMinimum, Stage, closed_form, closed_map, semidefinite, speed
 from ocdsl.methods.riccati.system import System
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import element_name
@@ -27,24 +29,24 @@ _RELATIVE = "The value is relative: the cost in excess of the average, added up 
 class _Optimum:
     """Found and checked in units that balance the dynamics; `gain` and `value` are in the user's."""
 
-    def __init__(self, system: System) -> None:
-        self._system = system
+    def __init__(self, system: System, discount: float) -> None:
+        self._system, self._average = system, system.average and not discount
         plain, forms = system.stage(system.start)
         self._units = np.append(
             _balancing(plain.dynamics[:-1, : system.states]), np.ones(1 + system.controls)
         )
         self._z = z = self._units[: plain.size]
-        stage = plain.discounted(system.rate).in_units(self._units)
-        self._gain, gain_error, value, rate, self.change = _solved(stage)
+        stage = plain.discounted(discount).in_units(self._units)
+        self._gain, gain_error, value, rate, change = _solved(stage)
         self._loop = loop = Loop(stage, self._gain)
         self.gain, self.gain_error, self.value = self._gain / z, gain_error / z, value / z / z[:, None]
         rate_size = loop.rate_size(loop.sizes.cost, value)
-        if system.average:
+        if self._average:
             self.total, self.gross = rate, rate_size
         else:
             self.total, self.gross = expected(system, self.value), gross(system, self.value)
-            if system.rate:
-                self.gross += rate_size / system.rate
+            if discount:
+                self.gross += rate_size / discount
             else:
                 _check_dies_out(system, rate, rate_size, value * stage.noise.covariance)
         try:
@@ -52,23 +54,63 @@ class _Optimum:
         except Diverges:
             self.terms = None
         self.policy_cost = self._cost(plain.cost) if self.terms is None else float(self.terms.sum())
+        self.error = 2 * abs(self.total - self.policy_cost) + change * abs(self.total)
 
     def _cost(self, form: Array) -> float:
         """What one running cost comes to under the feedback, from the Lyapunov equation alone."""
         form, loop = form * self._units * self._units[:, None], self._loop
         cost, sizes = closed_form(form, self._gain), closed_form(abs(form), abs(self._gain))
         value, rate = loop.completed(cost, sizes, loop.solver(cost, sizes)(cost[:-1, :-1]))
-        if self._system.average:
+        if self._average:
             return rate
         if abs(rate) > 100 * _CANCELLED * loop.rate_size(sizes, value):
             raise Diverges
         return expected(self._system, value / self._z / self._z[:, None])
 
 
+def _best(system: System) -> _Optimum:
+    try:
+        return _Optimum(system, system.rate)
+    except Diverges as fault:
+        if system.average:
+            with suppress(Diverges):
+                return _vanishing_discount(system)
+        raise fault from None
+
+
+def _vanishing_discount(system: System) -> _Optimum:
+    """An average may be finite though it sees a mode that never decays, such as a sine wave to be tracked.
+
+    With a small discount d, d times the value is the average, plus d times the relative value, and so on.
+    """
+    dynamics = system.stage(system.start)[0].dynamics
+    gain = _Optimum(
+        system, 1e-3 * (1 if system.discrete else speed(dynamics[:-1, : system.states]) or 1)
+    ).gain
+    paces = abs(np.linalg.eigvals(closed_map(dynamics, gain)[:-1, :-1]) - system.discrete)
+    step = 1e-4 * (paces[paces > 1e-7 * paces.max()].min() if paces.any() else 1)
+    discounts = step * np.arange(1, 4)
+    found = [_Optimum(system, -math.log1p(-d) if system.discrete else d) for d in discounts]
+    at_zero, slope = np.array([3, -3, 1]), np.array([-2.5, 4, -1.5]) / step
+    totals, best = discounts * [each.total for each in found], found[0]
+    bend = abs(totals[0] - 2 * totals[1] + totals[2])
+    if bend > 1e-3 * abs(totals).max() + ROUNDING * step * best.gross:  # it grows as the discount vanishes
+        raise Diverges
+    gain = mixed(at_zero, np.array([each.gain for each in found]))
+    best.gain_error, best.gain = abs(2 * best.gain - found[1].gain - gain), gain
+    best.value = mixed(slope * discounts, np.array([each.value for each in found]))
+    terms = [each.terms for each in found if each.terms is not None]
+    best.terms = mixed(at_zero * discounts, np.array(terms)) if len(terms) == 3 else None
+    best.policy_cost = float(at_zero * discounts @ [each.policy_cost for each in found])
+    best.total, best.gross = float(at_zero @ totals), step * best.gross
+    best.error = bend + 12 * step * best.error
+    return best
+
+
 def stationary(system: System, steps: int | None, accuracy: Accuracy, progress: Progress) -> Answer:
     stage, n = system.stage(system.start)[0], system.states + 1
     try:
-        best = _Optimum(system)
+        best = _best(system)
     except (Diverges, Escapes, Unsettled, NoMinimum) as fault:
         raise _failure(system, stage, fault) from None
     edges, node = np.array([system.start, math.inf]), np.zeros(1)
@@ -94,7 +136,7 @@ def stationary(system: System, steps: int | None, accuracy: Accuracy, progress: 
         optimum=best.total + first.sum(),
         policy_cost=best.policy_cost + first.sum(),
         terms=terms,
-        error=2 * abs(best.total - best.policy_cost) + best.change * size + rounding,
+        error=best.error + rounding,
         size=size,
         rounding=rounding,
         poles=np.column_stack([poles.real, poles.imag]),

@@ -7,6 +7,7 @@ import numpy as np
 
 from ocdsl.derive.linear_quadratic import averaged
 from ocdsl.derive.noise_moments import mean_and_sd
+from ocdsl.methods.riccati.frame import Frame
 from ocdsl.methods.riccati.stage import Noise, NoMinimum, Stage, symmetric
 from ocdsl.model.calculus import derivative
 from ocdsl.model.evaluate import Evaluator
@@ -64,10 +65,10 @@ class _Quadratic:
 
 
 class System:
-    """The states are measured from `centre`: a value is most accurate near there."""
+    """The states are measured from `centre`, near which a value is most accurate, and in a frame if given."""
 
-    def __init__(self, model: Model, centre: Array | None = None) -> None:
-        self.model, self.problem = model, averaged(model)
+    def __init__(self, model: Model, centre: Array | None = None, frame: Frame | None = None) -> None:
+        self.model, self.problem, self.frame = model, averaged(model), frame
         self.discrete = model.time.discrete
         self.states, self.controls = size(model.x), size(model.u)
         self.centre = np.zeros(self.states) if centre is None else centre
@@ -108,13 +109,19 @@ class System:
         at = lru_cache(lambda: self.at(times))
         rates, costs, _ = self._readers
         last = np.eye(1, self.states + 1 + self.controls, self.states)[0] * self.discrete
-        dynamics = _with_column(rates(at).mT, self.states, last).mT
+        dynamics = _with_column(self._mapped(rates(at)).mT, self.states, last).mT
         terms = [cost(at) for cost in costs]
         noise = self._constant_noise or self._noise(times)
-        stage = Stage(self.discrete, dynamics, sum(terms[1:], terms[0]), noise)
+        stage = Stage(self.discrete, dynamics, self._formed(sum(terms[1:], terms[0])), noise)
         _check_finite("dynamics", times, dynamics, noise.covariance, noise.slopes, noise.correlation)
         _check_finite("cost", times, stage.cost)
-        return stage, terms
+        return stage, list(map(self._formed, terms))
+
+    def _mapped(self, matrix: Array) -> Array:
+        return self.frame.map(matrix) if self.frame else matrix
+
+    def _formed(self, form: Array) -> Array:
+        return self.frame.form(form) if self.frame else form
 
     @cached_property
     def _constant_noise(self) -> Noise | None:
@@ -138,7 +145,7 @@ class System:
         terms: list[tuple[int, int, Array]] = []
         for j in np.flatnonzero(multiplying):
             alone = unflatten(self._used, np.arange(len(multiplying)) == j)
-            slopes = _with_column(jacobian(self.at(times, alone)), n, offsets[..., j])
+            slopes = self._mapped(_with_column(jacobian(self.at(times, alone)), n, offsets[..., j]))
             moved = np.flatnonzero(slopes.reshape(-1, *slopes.shape[-2:]).any(axis=(0, 2)))
             terms += [(int(i), int(j), slopes[..., i, :].copy()) for i in moved]
             if len(terms) > MOST_NOISE_TERMS:
@@ -148,6 +155,7 @@ class System:
                 raise SolveError("too large", message)
         additive = np.zeros((*at.batch, n + 1, len(multiplying)))
         additive[..., :n, :] = np.where(multiplying, 0, offsets)
+        additive = self.frame.inward @ additive if self.frame else additive
         rows, sources = (np.array([term[k] for term in terms], dtype=int) for k in (0, 1))
         none = np.zeros((0, n + 1 + self.controls))
         return Noise(
@@ -185,7 +193,7 @@ class System:
     def _form(self, time: float, cost: Expr) -> Array:
         form = _Quadratic(self, cost)(lambda: self.at(time))
         _check_finite("cost", time, form)
-        return form
+        return self._formed(form)
 
     def instant(self, time: float) -> Array:
         """All the terms' costs of this time alone, in its money."""
@@ -200,7 +208,10 @@ class System:
         """The mean and the covariance of z at the start."""
         moments = [_start(state) for state in self.model.states]
         mean, sd = (flatten(self.at(self.start), [pair[k] for pair in moments]) for k in (0, 1))
-        return np.append(mean - self.centre, 1), np.diag(np.append(sd**2, 0))
+        mean, root = np.append(mean - self.centre, 1), np.diag(np.append(sd, 0))
+        if self.frame:
+            mean, root = self.frame.inward @ mean, self.frame.inward @ root
+        return mean, root @ root.T
 
     @cached_property
     def money(self) -> float:
