@@ -144,6 +144,7 @@ def _finished(solution: Solution, model: Model, method: Method[Any], reason: str
         objective=float(sign * solution.objective) + 0.0,
         error=float(solution.error),
         terms={label: float(sign * value) + 0.0 for label, value in solution.terms.items()},
+        diagnostics={k: sign * v if k == "policy_cost" else v for k, v in solution.diagnostics.items()},
         method=method.name,
         reason=reason,
         problem_class=problem_class(model),

@@ -15,6 +15,7 @@ from ocdsl.model.graph import (
     get,
     index,
     indices,
+    rebuild,
     reduce,
     shifted_index,
     stack,
@@ -116,7 +117,19 @@ class _Differentiator:
                 return position, where(between(solution, j.data.first, j.data.last), c, ZERO)
         if any(j in p.free for p in position):
             position, c = self.at, self._guarded(position, c)
-        return position, reduce("sum", [j], c)
+        return position, _sum(j, c)
+
+
+def _sum(j: Expr, term: Expr, depth: int = 6) -> Expr:
+    """Over three or more indices, as sums of plain products: those need no array of all their terms."""
+    if depth and len(term.free) > 2 and j in term.free:
+        varying = [arg for arg in term.args if j in arg.free]
+        scaled = len(varying) == 1 and (term.op == "mul" or (term.op == "div" and varying[0] is term.args[0]))
+        if scaled or term.op in ("add", "neg"):
+            return rebuild(
+                term, [a if scaled and a not in varying else _sum(j, a, depth - 1) for a in term.args]
+            )
+    return reduce("sum", [j], term)
 
 
 def _moved(position: tuple[Expr, ...], c: Expr, to: dict[Expr, Expr]) -> tuple[tuple[Expr, ...], Expr]:

@@ -231,7 +231,9 @@ def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 
 def substitute_all(exprs: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     only_indices = all(old.op == "index" for old in replacements)
-    exposed = {i for new in replacements.values() for i in new.free}.union(replacements)
+    # An index that the old node holds too is meant to stay bound where it was.
+    brought = {i for old, new in replacements.items() for i in new.free if i not in old.free}
+    exposed = brought.union(replacements)
 
     def untouched(e: Expr) -> bool:
         return only_indices and replacements.keys().isdisjoint(e.free)

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -65,6 +66,18 @@ def test_the_gradient_of_a_family_is_one_small_formula():
     nodes = list(postorder(derivative(expr, model.x[0])))
     assert len(nodes) < 60
     assert max(len(node.free) for node in nodes) == 1
+
+
+@pytest.mark.parametrize("expression", ["(A @ x) @ (A @ x)/2", "sum((A @ x - 1)^2)/2"])
+def test_a_dense_hessian_needs_no_cube_of_terms(expression):
+    model, expr = built(expression, n=300)
+    (x, *_), A = model.x, model.params[1].value
+    tracemalloc.start()
+    hessian = model.at({x: np.zeros(300)})(derivative(derivative(expr, x), x))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(hessian, A.T @ A, atol=1e-10)
+    assert peak < 20e6
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,8 @@ def test_an_objective_is_split_however_it_is_grouped():
     ]
     assert {float(values(t)): values(e) for t, e in cost.waypoints.items()} == {0.5: 1, 1: 2}
     assert cost.rest is ZERO and len(model.objective.terms) == 4
+    for end, expected in {"norm(final(x))": 5**0.5, "max(final(x))": 2, "final(x) in {[1, 2]}": 1}.items():
+        assert values(split(model_of(OBJECTIVE + end).objective.value).terminal) == pytest.approx(expected)
     for nonlinear in ("integral(u)^2", "final(u)*integral(u)", "variance(final(u))", "integral(u*final(u))"):
         assert split(model_of(OBJECTIVE + nonlinear).objective.value).rest is not ZERO
 
