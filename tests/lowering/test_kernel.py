@@ -38,7 +38,7 @@ FAMILIES = [
     "x @ A @ x + norm(x) + prod(1 + x/9) + max(x) - min(x)",
     "all(x[i] < 2 for i in 1..n) + any(x[i] > 2 for i in 1..n)",
     "sum(1/norm(P[i] - P[j]) for i in 1..n, j in 1..n if i < j)",
-    "[sum(cos(x[i] - x[j])*A[i, j]*j for j in 2..n) for i in 1..n]",
+    "[sum(cos(x[i] - x[j])*sin(c*i*j)*j for j in 2..n) for i in 1..n]",
     "[x[max(i - 1, 1)] - x[mod(i, n) + 1]*sin(i*t) + (x[i + 1] if i < n else 0) for i in 1..n]",
     "transpose(P) @ tanh(A @ tanh(A @ P))",
     "[interp(x[i], xs, ys) + (A @ x)[ceil(abs(x[i]))] for i in 1..n]",

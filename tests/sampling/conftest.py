@@ -96,6 +96,21 @@ CASES = {
     "wall as a bound, stated twice": scalar(f"require 2*x >= 0; {EFFORT}", wall, state="in [0, inf]"),
     "wall as a cost": scalar("minimize integral(u^2/2 + 3*(inf if x < 0 else 0))", wall),
     "thin wall": scalar(f"require x < -1e-6 or x > 0; {EFFORT}", wall),
+    "thin wall by abs": scalar(f"require abs(x + 1e-4) > 1e-4; {EFFORT}", wall),
+    "wall across a seam": scalar(f"require x < 19; {EFFORT}", wall, state="in [0, 20] periodic"),
+    "exit at a mirror": scalar(
+        "stop when x >= 1; minimize integral(u^2/2 + 1/2)",
+        lambda x: math.cosh(x) / math.cosh(1),
+        state="in [0, 1] reflecting",
+        end="inf",
+    ),
+    "targets in the plane": Case(
+        "param Z = [[1, 0], [0, 1]]; time t in [0, 1];" + PLANE.format(0, 0) + "require final(x) in {Z};"
+        "minimize integral(u @ u/2)",
+        0.5 + math.log(math.pi),
+        [0.5, 0.5],
+        samples=10**6,
+    ),
     "wall that ends": scalar(f"require t > 0.37 or x > 0; {EFFORT}", lambda x: wall(x / 0.37**0.5)),
     "rooms that touch": scalar(f"require 0 < x <= 0.6 or x > 0.6; {EFFORT}", wall),
     "moving wall": scalar(f"require x > -t; {EFFORT}", lambda x: Phi(x + 1) - math.exp(-2 * x) * Phi(1 - x)),

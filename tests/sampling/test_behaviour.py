@@ -106,6 +106,14 @@ def test_an_endless_cost_that_never_settles_is_no_answer():
         solve(text, samples=100)
 
 
+@pytest.mark.parametrize(("start", "rate"), [(1e8, 0), (0, 1e8)])
+def test_offsets_that_single_precision_cannot_carry(start, rate):
+    text = HEAD.replace("0.5", str(start)) + f"minimize integral(u^2/2 + {rate}) + final((x - {start})^2)"
+    with pytest.raises(ocdsl.SolveError, match="use float64"):
+        solve(text, precision="float32", steps=64)
+    assert solve(text, steps=64).objective - rate == pytest.approx(np.log(3) / 2, abs=0.02)
+
+
 def test_a_tolerance_that_is_not_met():
     text = HEAD + f"{EFFORT} + final(x^2)"
     with pytest.raises(ocdsl.SolveError, match="given samples") as failure:

@@ -67,10 +67,11 @@ class Diffusion:
     temperature: float
     params: Mapping[Expr, Array]  # the model's, and those that the process adds
     passive: Sequence[Expr]
+    moves: Sequence[Expr]  # of each state in one step
     constants: Array  # of each term; they are kept out of the paths
     waypoints: Sequence[Expr]  # times
     targets: Sequence[Target]
-    rough: bool  # whether some wall is tested only at the steps
+    rough: bool  # whether the bias of some wall may be of order √dt
 
 
 @lru_cache(maxsize=8)
@@ -106,6 +107,7 @@ def diffusion(model: Model) -> Diffusion:
         temperature=solvable.temperature,
         params={**model.param_values, _TEMPERATURE: np.array(solvable.temperature), **factors},
         passive=[solvable.passive[u] for u in model.u],
+        moves=list(moves.values()),
         constants=flatten(model.value, [term.constant for term in terms]),
         waypoints=list(path.waypoints),
         targets=path.required.targets,

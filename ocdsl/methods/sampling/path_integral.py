@@ -7,11 +7,12 @@ from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
 from ocdsl.methods.sampling.diffusion import diffusion
 from ocdsl.methods.sampling.faults import why_undefined
+from ocdsl.methods.sampling.process import DT
 from ocdsl.methods.sampling.samplers import Setting, starts
 from ocdsl.methods.sampling.search import Search
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import size, unflatten
+from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
@@ -34,6 +35,8 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
         raise SolveError("unbounded", "some paths have a cost of minus infinity")
     if search.estimate.collapsed:
         raise _collapse(search, lost)
+    if options.precision == "float32":
+        _check_precision(search)
     short = _shortfall(search)
     solution = _solution(search, [note for note in (lost, short, *_meanings(search)) if note])
     if not np.isfinite([search.error, *search.control_error]).all():
@@ -63,6 +66,20 @@ def _check_start(model: Model, seed: int) -> None:
     if broken:
         span = broken[0]
         raise SolveError("infeasible", f"the start breaks '{model.source.excerpt(span)}' (line {span.line})")
+
+
+def _check_precision(search: Search) -> None:
+    """Rounding that swallows the noise, or the differences in cost, leaves no trace in the error."""
+    model, built = search.model, search.setting.diffusion
+    start, normals = starts(model, search.setting.run.seed, 1)[0], built.process.normals
+    point = {model.time.symbol: search.start, DT: search.grid.times[1] - search.start}
+    trials = unflatten(normals, np.random.default_rng(0).standard_normal((16, size(normals))))
+    at = model.at({**built.params, **point, **unflatten(model.x, start), **trials})
+    noise, unit = np.ptp(flatten(at, built.moves), axis=0), 10 * np.finfo(np.float32).eps
+    # Noise that float64 would lose as well is a gain that is zero but for rounding, such as cos(π/2).
+    swallowed = (noise < unit * abs(start)) & (noise > 1e-14 * abs(start))
+    if swallowed.any() or unit * abs(search.estimate["action"]) > 1:
+        raise SolveError("rounding", "float32 is too coarse for this problem's offsets; use float64")
 
 
 def _lost(search: Search) -> str:

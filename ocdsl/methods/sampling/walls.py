@@ -12,7 +12,7 @@ from fractions import Fraction
 
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, TINY
 from ocdsl.model.arrays import reduce_all
-from ocdsl.model.calculus import derivative
+from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import COMPARISONS, CONDITIONS, REDUCTIONS, Expr, postorder
 from ocdsl.model.graph import (
@@ -23,6 +23,7 @@ from ocdsl.model.graph import (
     apply,
     combine,
     elementwise,
+    get,
     instances,
     opened,
     rebuild,
@@ -172,7 +173,7 @@ class Region:
 
     def __init__(self, step: Step, condition: Expr) -> None:
         self.step, self.condition = step, _at_middle(step.model.time.symbol, condition)
-        self.rough = False  # whether some of its edge can be tested only at the steps
+        self.rough = False  # whether some of its edge is not flat, so that the bridge may miss it
         self._crossings: list[tuple[Sequence[Expr], Expr, _Crossing]] = []
         clearances = [INF]
         for relation in relations(self.condition):
@@ -213,9 +214,9 @@ class Region:
         bounded = {state.symbol for state in self.step.model.states if state.boundary}
         parts = postorder(clause, children=lambda e: e.args if _is_logic(e) else ())
         atoms = [part for part in parts if not _is_logic(part) and part.mentions("state")]
-        for atom in atoms:
+        for atom in (*atoms, *self._seams(clause)):
             crossing = _Crossing(self.step, atom) if atom.op in COMPARISONS else None
-            self.rough |= crossing is None or crossing.blind
+            self.rough |= crossing is None or degree(crossing.before, self.step.model.x) > 1
             if crossing is None or crossing.blind:
                 continue
             if atom.op in ("lt", "le") and bounded & atom.symbols:  # the far side may be out of reach
@@ -227,17 +228,29 @@ class Region:
             alone = clause in (atom, apply("not", atom)) and atom in across
             yield where(ZERO if alone else substitute(clause, across), INF, crossing.clearance), crossing
 
+    def _seams(self, clause: Expr) -> Iterator[Expr]:
+        """A periodic state jumps at its ends, and may land outside."""
+        sets = {state.symbol: state.set for state in self.step.model.states if state.boundary == "periodic"}
+        for e in postorder(clause):
+            array, *position = e.args if e.op == "get" else (e,)
+            if array in sets and not e.shape and set(e.free) <= set(clause.free):
+                yield apply("le", get(sets[array].lower, *position), e)
+                yield apply("lt", e, get(sets[array].upper, *position))
+
 
 def _is_logic(e: Expr) -> bool:
     return e.op in _LOGIC and not e.bound
 
 
 def _written_out(clause: Expr) -> Expr:
-    """With its short `any` and `all` term by term."""
+    """With its short `any` and `all` term by term, and the two walls of an `abs` apart."""
     done: dict[Expr, Expr] = {}
     for e in postorder(clause, children=lambda e: e.args if _is_logic(e) else ()):
         if e.op in ("any", "all") and e.data.data.length <= SMALL:
             done[e] = _written_out(combine(REDUCTIONS[e.op][0], instances(e.bound, e.args[0])))
+        elif e.op in ("lt", "le") and (kinked := [side for side in e.args if side.op == "abs"]):
+            sides = [substitute(e, {kinked[0]: sign * kinked[0].args[0]}) for sign in (1, -1)]
+            done[e] = apply("and" if kinked[0] is e.args[0] else "or", *sides)
         elif opened(e) is not e:
             done[e] = _written_out(opened(e))
         else:
