@@ -14,7 +14,7 @@ import numpy as np
 from ocdsl.derive.probes import probes
 from ocdsl.derive.structure import Feature, Unfit, active_noises, cost, features, limit_degree
 from ocdsl.model.arrays import broadcast, entries, inner, matmul, solve
-from ocdsl.model.calculus import derivative
+from ocdsl.model.calculus import along_all, derivative
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import Jacobian, element_name, flatten, size, unflatten
 from ocdsl.model.functionals import Cost, functionals
@@ -30,25 +30,12 @@ _MOST_COUPLED = 2000  # controls whose cost is not diagonal need a dense R
 class LinearlySolvable:
     """The problem around its passive control: the one that costs least now, usually zero."""
 
-    model: Model
     temperature: float  # λ
     witness: int  # the position of a state element that noise and control both drive
+    weights: list[Expr] | None  # R's diagonal for each control, if that is all of R
     passive: Mapping[Expr, Expr]  # -R⁻¹r, by control symbol
     drifts: tuple[Expr, ...]  # of each state under the passive control
     cost: Cost  # to be minimised; its running part is the state cost under the passive control
-
-    def steering(self, point: Mapping[Expr, Array]) -> Array:
-        """The matrix that turns the weighted ⟨dW⟩/dt into u* minus the passive control, at (t, x)."""
-        model = self.model
-        at = model.at({**point, **{s: np.zeros(s.shape) for s in (*model.u, *model.w)}})
-        gain = Jacobian([state.dynamics[0].rate for state in model.states], model.u)(at)
-        noise = Jacobian([state.dynamics[0].diffusion for state in model.states], model.w)(at)
-        weight = Jacobian(_gradient(cost(model).running, model.u), model.u)(at)
-        root = np.linalg.inv(np.linalg.cholesky(weight)).T
-        rows = np.linalg.norm(gain @ root, axis=-1, keepdims=True)
-        rows[rows == 0] = 1  # the states' units must not decide the rank
-        matrix: Array = root @ np.linalg.pinv(gain @ root / rows) @ (noise / rows)
-        return matrix
 
 
 @lru_cache(maxsize=8)
@@ -64,13 +51,14 @@ def linearly_solvable(model: Model) -> LinearlySolvable:
     running = limit_degree(model, running, model.u, 2, where, "makes the cost not quadratic in the control")
     test = _Test(model, rates, running, where)
     temperature, witness = test.temperature()
-    passive = _passive(model, running, test.diagonal, where)
+    weights = test.row_sums if test.diagonal else None
+    passive = _passive(model, test.slope, weights, where)
     state_cost = substitute(running, passive)
     parts = (
         replace(parts, running=state_cost) if parts.average is ZERO else replace(parts, average=state_cost)
     )
     drifts = tuple(substitute_all(rates, passive))
-    return LinearlySolvable(model, temperature, witness, passive, drifts, parts)
+    return LinearlySolvable(temperature, witness, weights, passive, drifts, parts)
 
 
 _RULE_OUT = (
@@ -118,21 +106,12 @@ def _gradient(scalar: Expr, symbols: Sequence[Expr]) -> list[Expr]:
     return [derivative(scalar, s) for s in symbols]
 
 
-def _along(exprs: Sequence[Expr], direction: Mapping[Expr, Expr]) -> list[Expr]:
-    """The Jacobian times a direction, for expressions that are affine in the direction's symbols."""
-    step = symbol("step", "auxiliary")
-    moved = substitute_all(exprs, {s: step * d for s, d in direction.items()})
-    return [derivative(e, step) for e in moved]
-
-
-def _passive(model: Model, running: Expr, diagonal: bool, where: Span) -> dict[Expr, Expr]:
+def _passive(model: Model, gradient: list[Expr], weights: list[Expr] | None, where: Span) -> dict[Expr, Expr]:
     zero = {u: broadcast(ZERO, u.shape) for u in model.u}
-    gradient = _gradient(running, model.u)
     slopes = substitute_all(gradient, zero)
     if all(s.constant and not s.symbols and not model.value(s).any() for s in slopes):
         return zero
-    if diagonal:
-        weights = _along(gradient, {u: broadcast(ONE, u.shape) for u in model.u})
+    if weights is not None:
         return {u: -r / weight for u, r, weight in zip(model.u, slopes, weights, strict=True)}
     count = size(model.u)
     if count > 30:
@@ -156,7 +135,10 @@ class _Test:
         self.p = [symbol(f"p {x.name}", "auxiliary", x.shape) for x in model.x]
         self.point |= unflatten(self.p, self.rng.uniform(1, 2, (self.count, size(self.p))))
         self.slope = _gradient(running, model.u)
-        self.weights, self.diagonal = self._diagonal()
+        ones, zeros = ({u: broadcast(value, u.shape) for u in model.u} for value in (ONE, ZERO))
+        self.row_sums = substitute_all(along_all(self.slope, ones), zeros)  # of R
+        self.weights = self._values(self.row_sums)
+        self.diagonal = self._is_diagonal()
 
     def temperature(self) -> tuple[float, int]:
         model = self.model
@@ -198,7 +180,7 @@ class _Test:
             gains = [derivative(state.dynamics[0].rate, u) for u in self.model.u] + [
                 state.dynamics[0].diffusion
             ]
-            gains += _along(self.slope, {u: u for u in self.model.u})
+            gains += self.row_sums
             gains += [noise.law.arguments[0] for noise in self.model.noises]
             varying = [
                 s.name for s in (self.model.time.symbol, *self.model.x) if any(s in g.symbols for g in gains)
@@ -242,15 +224,15 @@ class _Test:
             best = pulled / self.weights
         else:
             best = self._solve_dense(pulled)
-        return self._values(_along(self.rates, {s: s for s in u}), u, best)
+        return self._times_jacobian(self.rates, best)
 
-    def _diagonal(self) -> tuple[Array, bool]:
-        """R·1, and whether that is R's diagonal and all of R."""
+    def _is_diagonal(self) -> bool:
+        v = self.rng.uniform(1, 2, self.weights.shape)
+        return np.allclose(self._times_jacobian(self.slope, v), self.weights * v, 1e-12, 0, equal_nan=True)
+
+    def _times_jacobian(self, exprs: Sequence[Expr], controls: Array) -> Array:
         u = self.model.u
-        product = _along(self.slope, {s: s for s in u})
-        v = self.rng.uniform(1, 2, (self.count, size(u)))
-        weights = self._values(product, u, np.ones_like(v))
-        return weights, np.allclose(self._values(product, u, v), weights * v, 1e-12, 0, equal_nan=True)
+        return self._values(along_all(exprs, {s: s for s in u}), u, controls)
 
     def _solve_dense(self, right: Array) -> Array:
         u = self.model.u

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 
 from ocdsl.model.expr import CONDITIONS, REDUCTIONS, Expr, node, postorder
@@ -20,6 +20,8 @@ from ocdsl.model.graph import (
     shifted_index,
     stack,
     substitute,
+    substitute_all,
+    symbol,
     tabulate,
     where,
 )
@@ -40,6 +42,17 @@ def partial(expr: Expr, symbol: Expr, at: Sequence[Expr] = ()) -> Expr:
     return _Differentiator(symbol, tuple(at)).total(expr)
 
 
+def along(expr: Expr, direction: Mapping[Expr, Expr]) -> Expr:
+    """The derivative in a direction, which is given by symbol."""
+    return along_all([expr], direction)[0]
+
+
+def along_all(exprs: Sequence[Expr], direction: Mapping[Expr, Expr]) -> list[Expr]:
+    length = symbol("along length", "auxiliary")
+    moved = substitute_all(exprs, {s: s + length * d for s, d in direction.items()})
+    return substitute_all([derivative(e, length) for e in moved], {length: ZERO})
+
+
 class _Differentiator:
     def __init__(self, symbol: Expr, at: tuple[Expr, ...]) -> None:
         self.symbol, self.at = symbol, at
@@ -47,10 +60,9 @@ class _Differentiator:
 
     def total(self, expr: Expr) -> Expr:
         def children(e: Expr) -> Sequence[Expr]:
-            return [a for a in e.args if symbol in a.symbols and a.op not in _PIECEWISE_CONSTANT]
+            return [a for a in e.args if self.symbol in a.symbols and a.op not in _PIECEWISE_CONSTANT]
 
-        symbol = self.symbol
-        if symbol in expr.symbols and expr.op not in _PIECEWISE_CONSTANT:
+        if self.symbol in expr.symbols and expr.op not in _PIECEWISE_CONSTANT:
             for e in postorder(expr, children=children):
                 self.known[e] = {position: c for position, c in self._rule(e).items() if c is not ZERO}
         return self._joined(self.known[expr])

@@ -6,6 +6,8 @@ import pytest
 import ocdsl
 from ocdsl.derive.structure import Unfit
 from ocdsl.derive.temperature import linearly_solvable
+from ocdsl.model.evaluate import Evaluator
+from ocdsl.model.graph import symbol
 
 HEAD = "param nu = 0.3, R = 2, g = 5\ntime t in [0, 1]\n"
 SCALAR = "state x = 1\ncontrol u\nnoise W ~ wiener({})\ndx = {}\nminimize integral({}) + final(x^4)"
@@ -68,11 +70,6 @@ def test_a_linear_cost_shifts_the_passive_control():
     found = form(
         PLANE.format(2, 2, "[[2, 1], [1, 2]]", "u*dt + dW", "(u - x) @ solve([[2, 1], [1, 2]], u - x) + 7")
     )
-    at = found.model.at({found.model.x[0]: [3, 4]})
+    at = Evaluator({symbol("x", "state", (2,)): [3, 4]})
     np.testing.assert_allclose(at(found.drifts[0]), [3, 4])
     assert at(found.cost.running) == pytest.approx(7)
-
-
-def test_steering_shares_a_push_among_redundant_controls_by_their_costs():
-    found = form("state x = 0\ncontrol a, b\nnoise W\ndx = (a + b)*dt + 2*dW\nminimize integral(a^2 + 3*b^2)")
-    np.testing.assert_allclose(found.steering({}), [[1.5], [0.5]])

@@ -45,6 +45,11 @@ def test_refused_in_little_memory(text):
     assert peak < 100e6
 
 
+def test_an_array_that_a_loop_only_reads_is_counted_once():
+    text = "time t in [0, 1]\nparam A = ones(400, 400), s = sum(A[i, j] for i in 1..400, j in 1..400)"
+    assert ocdsl.parse(text).params["s"] == 160_000
+
+
 def test_input_at_the_limits_is_accepted():
     nested = "-sin(1 + 2*" * 66 + "t" + ")" * 66
     text = f"time t in [0, 1]\nstate x[10^6] = 0\ncontrol u[10^6]\nnoise W[10^6]\ndx = (u + {nested})*dt + dW"

@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from ocdsl.derive.probes import probes
 from ocdsl.derive.structure import Unfit, cost
-from ocdsl.methods.sampling.walls import along
+from ocdsl.derive.temperature import linearly_solvable
 from ocdsl.model.arrays import broadcast, entries, inner, row
-from ocdsl.model.calculus import derivative
+from ocdsl.model.calculus import along, derivative
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import Jacobian, flatten, size, unflatten
+from ocdsl.model.flat import Jacobian, size, unflatten
 from ocdsl.model.graph import (
-    ONE,
     ZERO,
     apply,
     indices,
@@ -27,18 +25,14 @@ _MOST_COUPLED = 30  # controls whose coupling changes along the path, so that ea
 
 def shaped_noise(model: Model, normals: list[Expr]) -> tuple[list[Expr], dict[Expr, Array]]:
     """Noise of covariance R⁻¹ for each control, and the params that this takes."""
+    if (weights := linearly_solvable(model).weights) is not None:
+        return [z / apply("sqrt", weight) for z, weight in zip(normals, weights, strict=True)], {}
     gradient = [derivative(settled(model, cost(model).running), u) for u in model.u]
     zero = {u: broadcast(ZERO, u.shape) for u in model.u}
-    weights = [substitute(along(g, {u: broadcast(ONE, u.shape) for u in model.u}), zero) for g in gradient]
-    product = [along(g, dict(zip(model.u, normals, strict=True))) for g in gradient]
-    point = probes(model)
-    trial = np.random.default_rng(0).uniform(1, 2, (len(point[model.time.symbol]), size(normals)))
-    at = model.at(point | unflatten(normals, trial))
-    if np.allclose(flatten(at, product), flatten(at, weights) * trial, 1e-12, 0, equal_nan=True):
-        return [z / apply("sqrt", weight) for z, weight in zip(normals, weights, strict=True)], {}
+    product = [substitute(along(g, dict(zip(model.u, normals, strict=True))), zero) for g in gradient]
     if any(e.mentions("time", "state") for e in product):
-        return _factorised(model, [substitute(e, zero) for e in product], normals), {}
-    weight = Jacobian(product, normals)(at)[0]
+        return _factorised(model, product, normals), {}
+    weight = Jacobian(product, normals)(model.value)
     root = np.linalg.inv(np.linalg.cholesky(weight)).T
     factors: dict[Expr, Array] = {}
     shaped = []

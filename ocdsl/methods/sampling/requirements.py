@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.sampling.process import DT
-from ocdsl.methods.sampling.walls import along, negated
+from ocdsl.methods.sampling.walls import negated
+from ocdsl.model.calculus import along
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Expr, postorder
 from ocdsl.model.functionals import split

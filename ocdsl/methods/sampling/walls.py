@@ -6,13 +6,13 @@ variance of h over the step (Gobet 2000). That exponent is the *clearance*. Only
 so a wall that is stated twice is crossed once.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, TINY
 from ocdsl.model.arrays import reduce_all
-from ocdsl.model.calculus import degree, derivative
+from ocdsl.model.calculus import along, degree, derivative
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import COMPARISONS, CONDITIONS, REDUCTIONS, Expr, postorder
 from ocdsl.model.graph import (
@@ -29,7 +29,6 @@ from ocdsl.model.graph import (
     rebuild,
     reduce,
     substitute,
-    symbol,
     where,
 )
 from ocdsl.model.model import Model, State
@@ -41,13 +40,6 @@ _DUALS = {"and": "or", "or": "and", "all": "any", "any": "all"}
 _LOGIC = {*_DUALS, "not", "where"}
 
 Point = dict[Expr, Expr]
-
-
-def along(expr: Expr, direction: Mapping[Expr, Expr]) -> Expr:
-    """The derivative in a direction, which is given by symbol."""
-    length = symbol("along length", "auxiliary")
-    moved = substitute(expr, {s: s + length * d for s, d in direction.items() if s in expr.symbols})
-    return substitute(derivative(moved, length), {length: ZERO})
 
 
 def negated(condition: Expr) -> Expr:

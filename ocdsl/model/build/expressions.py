@@ -70,8 +70,8 @@ class Reader:
         if (scope.expanding and self.context.expansions > MAX_EXPANSIONS) or scope.depth > MAX_DEPTH:
             raise Mistake(node, "this expands into too much to write out", "name the shared parts with 'let'")
         value = self._read(node, scope)
-        if value.shape or scope.loops:
-            check_size(scope.loops + value.shape, node)
+        if value.shape:
+            check_size((*(i.data.length for i in value.free), *value.shape), node)
         if value.op != "const":
             self.context.places.setdefault(value, []).append(node.span)
         return value
