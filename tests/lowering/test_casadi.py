@@ -10,7 +10,8 @@ from ocdsl.model.calculus import derivative
 
 HEAD = """
 param a = 1.5, c = [1, -2, 0, 4], A = [[3, 1, 0, 0], [1, 4, 1, 0], [0, 2, 5, 1], [1, 0, 0, 6]]
-param xs = linspace(-2, 2, 40), ys = sin(3*xs), zs = [-1, 0, 0.5, 1], Z = [[i*j^2 for j in 1..4] for i in 1..40]
+param xs = linspace(-2, 2, 40), ys = sin(3*xs), zs = [-1, 0, 0.5, 1]
+param Z = [[i*j^2 for j in 1..4] for i in 1..40]
 time t in [0, 1]
 state x[4] = 0, M[2, 3] = 0
 x' = -x

@@ -2,11 +2,9 @@
 
 import signal
 
-import casadi
 import pytest
 
 import ocdsl
-from ocdsl.methods.trajectory.nlp import Effort, Element, Program
 
 HEAD = "time t in [0, 1]; state x = 0; control u in [-1, 1]; x' = u; "  # the next line is the fifth
 UNBOUNDED = "time t in [0, 1]; state x = 0; control u; x' = u; "
@@ -42,7 +40,8 @@ def parse(text):
             "(line 4)",
         ),
         (
-            "time t in 0..3; state x = 0; control u in [0, 1]; next(x) = x + u; require final(x) == 4; minimize total(u)",
+            "time t in 0..3; state x = 0; control u in [0, 1]; next(x) = x + u; "
+            "require final(x) == 4; minimize total(u)",
             "infeasible",
             "(line 5)",
         ),
@@ -66,7 +65,8 @@ def parse(text):
             "'x > 0.5' (line 5)",
         ),
         (
-            "variable T; time t in [0, T]; state x = 0; control u; x' = u*(1 if t < 0.5 else 2); require final(x) == 3; minimize T + integral(u^2)",
+            "variable T; time t in [0, T]; state x = 0; control u; x' = u*(1 if t < 0.5 else 2); "
+            "require final(x) == 3; minimize T + integral(u^2)",
             "discontinuous",
             "'t < 0.5' (line 5)",
         ),
@@ -113,7 +113,8 @@ def test_too_few_iterations():
         ("time t in [0, 1]; state x = 0; control u; noise W; dx = u*dt + dW; minimize final(x^4)", 4),
         ("time t in [0, inf]; state x = 1; control u; x' = u; minimize integral(x^4 + u^2)", 1),
         (
-            "variable T; time t in [0, T]; state x = 0; control u; x' = u; require t < 1 or x >= 1; minimize T",
+            "variable T; time t in [0, T]; state x = 0; control u; x' = u; "
+            "require t < 1 or x >= 1; minimize T",
             6,
         ),
     ],
@@ -124,22 +125,31 @@ def test_refusals(text, line):
     assert caught.value.diagnostics[0].span.line == line
 
 
-def test_ctrl_c_within_ipopt(capfd):
-    """The alarm rings while IPOPT runs on a program that takes it thousands of iterations."""
-    pair = casadi.SX.sym("pair", 2)
-    program, count = Program(), 2000
-    unknowns = program.unknowns.add([-1.2] * count, -casadi.inf, casadi.inf, 1)
-    objective = program.rows.add(0, -casadi.inf, casadi.inf, 1)
-    block = program.use(Element(pair, (1 - pair[0]) ** 2 + 100 * (pair[1] - pair[0] ** 2) ** 2), count - 1)
-    block.gather.add(block.inputs[:, 0], unknowns[:-1]).add(block.inputs[:, 1], unknowns[1:])
-    block.scatter.add(objective, block.outputs)
-    program.solve(Effort(1e-10, 1, None, bold=False, strict=False))
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+def test_waypoints_in_the_wrong_order_are_not_passed_off_as_optimal():
+    problem = parse(
+        UNBOUNDED + "variable s in [0, 1]; guess s = 0.3; "
+        "minimize integral(u^2) + at(0.7, (x - 1)^2) + 10*at(s, (x - 2)^2)"
+    )
+    with pytest.raises(ocdsl.SolveError, match="other order"):
+        problem.solve("direct")
+
+
+@pytest.mark.parametrize("delay", [0.002, 0.01, 0.02, 0.04, 0.08])
+def test_ctrl_c(problems, delay, capfd):
+    """Wherever it strikes: the delay counts processor time, of which this solve needs far more."""
+    problem = ocdsl.load(problems / "spring.oc", T=500)
+    handlers = {
+        signal.SIGINT: signal.signal(signal.SIGINT, signal.default_int_handler),
+        signal.SIGVTALRM: signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT)),
+    }
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(KeyboardInterrupt):
-            program.solve(Effort(1e-10, 10_000, None, bold=False, strict=False))
+            problem.solve(
+                "direct",
+                progress=lambda label, done, total: done or signal.setitimer(signal.ITIMER_VIRTUAL, delay),
+            )
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     assert capfd.readouterr() == ("", "")

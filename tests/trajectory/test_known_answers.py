@@ -178,7 +178,8 @@ EXACT = {
         3,
     ),
     "a root that the first guess breaks": (
-        "time t in [0, 1]; state x = 4; control c; x' = -c; require final(x) == 0; maximize integral(sqrt(c))",
+        "time t in [0, 1]; state x = 4; control c; x' = -c; "
+        "require final(x) == 0; maximize integral(sqrt(c))",
         2,
     ),
     "a branch that is not chosen": (

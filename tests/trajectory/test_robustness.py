@@ -192,7 +192,7 @@ def test_goddard_rocket():
 def test_it_is_silent_and_imports_no_other_solver(problems):
     script = (
         f"import sys, ocdsl; ocdsl.load({str(problems / 'spring.oc')!r}).solve()\n"
-        "assert not {'scipy', 'sympy', 'numba'} & set(sys.modules)"
+        "assert not {'scipy', 'sympy', 'numba', 'numpy.ma'} & set(sys.modules)"
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
@@ -208,3 +208,19 @@ def test_capital_that_is_run_down_to_where_its_root_ends():
     """).solve("direct")
     assert np.interp(50, solution.t, solution["k"]) == pytest.approx(2 ** (1 / 0.7), rel=1e-3)  # the turnpike
     assert solution["k"][-1] == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize(("x", "v"), [(-13.99, 10.31), (-0.46, 2.53), (1.34, 2.35), (-1.8, 9.2), (0.3, -0.1)])
+def test_a_free_horizon_does_not_collapse_before_the_path_is_feasible(x, v):
+    solution = ocdsl.parse(f"""
+        variable T
+        time t in [0, T]
+        state x = {x}, v = {v}
+        control u in [-1, 1]
+        x' = v
+        v' = u
+        require final(x) == 0, final(v) == 0
+        minimize T
+    """).solve("direct")
+    exact = v + 2 * math.sqrt(x + v**2 / 2)
+    assert abs(solution.objective - exact) <= solution.error <= 1e-6 * exact

@@ -12,6 +12,7 @@ from ocdsl.methods.trajectory import failures
 from ocdsl.methods.trajectory.accuracy import Accuracy, assess
 from ocdsl.methods.trajectory.answer import by_name, controls, costates, last_iterate
 from ocdsl.methods.trajectory.formulation import Formulation
+from ocdsl.methods.trajectory.interrupts import interruptible
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.refinement import enriched, lacks_an_arc, refined
 from ocdsl.methods.trajectory.search import Search
@@ -30,7 +31,7 @@ _MOST_NODES, _MOST_UNKNOWNS = 20_000, 1_000_000
 
 
 def solve(model: Model, options: DirectOptions, run: Run) -> Solution:
-    with np.errstate(all="ignore"):
+    with interruptible(), np.errstate(all="ignore"):
         search = Search(Formulation(model), options.tol, options.iterations, run.progress)
         finish = _solve_steps if model.time.discrete else _refine
         attempt, _ = search.improved(search.first(options.steps))

@@ -184,7 +184,10 @@ def _unbounded(attempt: Attempt) -> SolveError:
     chosen = growth[: sum(q.symbol.size for q in (*model.states, *model.controls, *model.variables))]
     chosen[problem.x] /= 1e3  # a control or a variable is the likelier cause
     name = element_name(problem.symbols, int(chosen.argmax()))
-    message = f"the objective (line {model.objective.span.line}) improves without limit as '{name}' grows; bound it, or give it a cost"
+    message = (
+        f"the objective (line {model.objective.span.line}) improves without limit as '{name}' grows; "
+        "bound it, or give it a cost"
+    )
     return SolveError("unbounded", message, last_iterate(attempt.path))
 
 

@@ -136,13 +136,13 @@ class Formulation:
         integrals = ca.SX.sym("integrals", self.nq)
         sums = _named([f.symbol for f in self._integrals], integrals)
         definitions = []
+        events = {"initial": 0, "final": len(line.events) - 1}
         for f in self._lifted:
-            event = (
-                {"initial": 0, "final": len(line.events) - 1}.get(f.op)
-                if f.time is None
-                else line.waypoints[f.time]
-            )
-            value = sums[f.symbol] if event is None else self._at(event, event == 0)(f.body)
+            if f.op in INSTANTS:
+                k = events[f.op] if f.time is None else line.waypoints[f.time]
+                value = self._at(k, k == 0)(f.body)
+            else:
+                value = sums[f.symbol]
             if f.symbol in self._held:
                 definitions.append((self._known[f.symbol] - value, True, model.time.span))
             else:
@@ -188,7 +188,7 @@ class Formulation:
         flows, u = self.point.outputs[: self.nx + self.nq, 0], self.z[self.u, 0]
         slopes = ca.gradient(ca.dot(ca.SX.sym("weights", flows.numel()), flows), u)
         rows, columns = np.array(ca.jacobian_sparsity(slopes, u).get_triplet(), np.intp)
-        return ~np.isin(np.arange(self.nu), rows[rows == columns])
+        return np.logical_not(np.bincount(rows[rows == columns], minlength=self.nu))
 
 
 def _named(symbols: Sequence[Expr], column: ca.SX) -> dict[Expr, ca.SX]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,26 +12,44 @@ from ocdsl.methods.trajectory.mesh import USUAL_DEGREE, Flags, Mesh
 from ocdsl.methods.trajectory.nlp import at_rows
 from ocdsl.methods.trajectory.path import Path, node_places, tap_places
 from ocdsl.methods.trajectory.scaling import Scales, first_sizes, measured
+from ocdsl.methods.trajectory.simulation import driven
 from ocdsl.methods.trajectory.timeline import first_variables
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, unflatten
 from ocdsl.model.graph import NAN
 
 _DRAWS = 30  # at most, to find a start at which everything is defined
-# For each start: how much finer its mesh is, how much longer a free horizon, and how far it is shaken.
-_LADDER = ((1, 1, 0.0), (2, 10, 0.3), (4, 1, 1.0), (2, 0.1, 1.0), (4, 100, 0.3))
+
+
+class _Start(NamedTuple):
+    finer: int  # how much finer its mesh is
+    longer: float  # and how much longer a free horizon
+    shake: float  # relative to the scales
+    simulated: bool
+
+
+_LADDER = (
+    _Start(1, 1, 0, False),
+    _Start(2, 1, 0, True),
+    _Start(2, 10, 0.3, False),
+    _Start(4, 1, 1, False),
+    _Start(2, 0.1, 1, True),
+    _Start(4, 100, 0.3, False),
+)
 
 
 def starts(problem: Formulation, steps: int) -> Iterator[tuple[Path, Scales]]:
     """The likeliest start, and then others for when it leads nowhere. They are the same in every run."""
     rng = np.random.default_rng(0)
-    for finer, longer, shake in _LADDER:
+    for finer, longer, shake, simulated in _LADDER:
         plain, guessed = _straight(problem, _first_mesh(problem, steps * finer), longer)
         scale = first_sizes(plain)
         step = _nudge(plain, scale, rng) * ~guessed + shake * scale * rng.uniform(-1, 1, len(scale))
         others = (scale * 1.3**draw * rng.uniform(-0.3, 0.3, len(scale)) for draw in range(_DRAWS))
         candidates = (_shifted(plain, by) for by in itertools.chain([step], others))
         path = next(filter(is_defined, candidates), None) or _shifted(plain, step)
+        if simulated and is_defined(other := _consistent(driven(path))):
+            path = other
         yield path, measured(path, scale, scale)
 
 
@@ -77,6 +96,9 @@ def _straight(problem: Formulation, mesh: Mesh, longer: float) -> tuple[Path, Fl
     )
     path = Path(problem, mesh, times, x, np.tile(neutral[problem.u], (len(mesh.intervals), 1)), constants)
     path = _towards_targets(_with_guesses(path)[0])
+    at = model.at(unflatten(problem.constants, path.constants))
+    if (np.diff(allowed := flatten(at, line.events)) > 0).all():  # the variables' bounds may have bitten
+        path = replace(path, times=allowed)
     path, guessed = _with_guesses(path)
     return _consistent(path), guessed
 
@@ -101,20 +123,35 @@ def _with_guesses(path: Path) -> tuple[Path, Flags]:
 
 
 def _towards_targets(path: Path) -> Path:
-    """Meet the constraints at the taps with the least change, and join what they touch by straight lines."""
-    problem, mesh = path.problem, path.mesh
-    rows, columns = problem.ends.entries
-    width, count = problem.u.stop, len(problem.taps)
-    points, _ = tap_places(problem, mesh)
-    movable = np.zeros((count, width), bool)
+    """Meet the constraints at the taps, and join the states that they touch by straight lines."""
+    problem, lower, upper = path.problem, path.problem.lower, path.problem.upper
+    points, _ = tap_places(problem, path.mesh)
+    movable = np.zeros((len(points), problem.u.stop), bool)
     movable[:, problem.x] = (points > 0)[:, None] | np.isnan(problem.start)
     free = np.concatenate(
         [movable.ravel(), np.ones(len(path.constants), bool), np.zeros(len(path.times), bool)]
     )
-    usable = ~problem.integral_weights.any(axis=1)
-    usable[: problem.held_rows.stop] = usable[problem.first_link :] = False
+    inputs, touched = _projected(problem, path.end_inputs, free)
 
-    inputs, touched = path.end_inputs.copy(), np.zeros(len(free), bool)
+    values, known = (
+        inputs[: movable.size].reshape(movable.shape),
+        touched[: movable.size].reshape(movable.shape),
+    )
+    t, x = path.time(path.mesh.point_positions), path.x.copy()
+    for state in np.flatnonzero(known[:, problem.x].any(axis=0)):
+        targets = {0: problem.start[state]} if np.isfinite(problem.start[state]) else {}
+        targets |= dict(zip(points[known[:, state]], values[known[:, state], state], strict=True))
+        x[:, state] = np.interp(t, t[sorted(targets)], [targets[point] for point in sorted(targets)])
+    constants = np.clip(inputs[movable.size : -len(path.times)], lower[problem.c], upper[problem.c])
+    return replace(path, x=np.clip(x, lower[problem.x], upper[problem.x]), constants=constants)
+
+
+def _projected(problem: Formulation, inputs: Array, free: Flags) -> tuple[Array, Flags]:
+    """The nearest inputs of the ends that meet the user's constraints there, and which ones that involves."""
+    rows, columns = problem.ends.entries
+    usable = np.count_nonzero(problem.integral_weights, axis=1) == 0
+    usable[: problem.held_rows.stop] = usable[problem.first_link :] = False
+    inputs, touched = inputs.copy(), np.zeros(len(free), bool)
     for _ in range(10):
         residuals = problem.ends(inputs[None])[0]
         chosen = (usable & (problem.end_rows.equal | (residuals > 0)))[rows] & free[columns]
@@ -128,19 +165,7 @@ def _towards_targets(path: Path) -> Path:
         touched[used] = True
         if (abs(step) <= 1e-6 * abs(inputs[used])).all():
             break
-
-    values, known = (a[: count * width].reshape(count, width) for a in (inputs, touched))
-    t, x = path.time(mesh.point_positions), path.x.copy()
-    for state in np.flatnonzero(known[:, problem.x].any(axis=0)):
-        targets = {0: problem.start[state]} if np.isfinite(problem.start[state]) else {}
-        targets |= dict(zip(points[known[:, state]], values[known[:, state], state], strict=True))
-        x[:, state] = np.interp(t, t[sorted(targets)], [targets[point] for point in sorted(targets)])
-    constants = np.clip(
-        inputs[count * width : -len(path.times)], problem.lower[problem.c], problem.upper[problem.c]
-    )
-    return replace(
-        path, x=np.clip(x, problem.lower[problem.x], problem.upper[problem.x]), constants=constants
-    )
+    return inputs, touched
 
 
 def _shifted(path: Path, step: Array) -> Path:

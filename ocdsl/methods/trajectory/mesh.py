@@ -96,8 +96,8 @@ class Mesh:
     @cached_property
     def anchors(self) -> Integers:
         """The edges that have times of their own: the events, and wherever a pin changes."""
-        switches = 1 + np.flatnonzero(np.diff(self.pins, axis=0).any(axis=1))
-        return np.union1d(self.stage_starts, switches)
+        changes = np.diff(np.column_stack([self.stages, self.pins]), axis=0).any(axis=1)
+        return np.flatnonzero(np.pad(changes, 1, constant_values=True))
 
     def position(self, intervals: Integers, tau: Array) -> Array:
         return self.edges[intervals + 1] - (1 - tau) * self.widths[intervals]
@@ -142,7 +142,7 @@ class Mesh:
         """A new interval is like the old one that holds its middle. Events stay, and slivers go."""
         edges = np.sort(edges[abs(edges - np.round(edges)) > NARROWEST])
         edges = edges[np.diff(edges, prepend=-1) > NARROWEST]
-        edges = np.union1d(edges, np.arange(self.stages[-1] + 2))
+        edges = np.sort(np.append(edges, np.arange(self.stages[-1] + 2)))
         old, _ = self.locate((edges[:-1] + edges[1:]) / 2)
         return Mesh(edges, self.degrees[old], self.stages[old], self.phases[old], self.pins[old])
 

@@ -4,9 +4,7 @@ The small functions are differentiated once. A new mesh then changes only the li
 program is ready in milliseconds.
 """
 
-import contextlib
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ocdsl.lowering.casadi import Integers, sparse, take
+from ocdsl.methods.trajectory.interrupts import quietly
 from ocdsl.model.expr import Array
 
 _CONVERGED = ("Solve_Succeeded", "Solved_To_Acceptable_Level", "Feasible_Point_Found")
@@ -34,21 +33,6 @@ def at_rows(function: ca.Function, *arguments: Array) -> list[Array]:
                 attach(k, array.data)
         call()
     return outputs
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Keep the solvers' warnings from the user, and give back the Ctrl-C that CasADi turns into one."""
-    warnings = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(warnings):
-            yield
-    except (RuntimeError, SystemError) as error:
-        if "KeyboardInterrupt" not in f"{error} {error.__cause__!r} {warnings.getvalue()}":
-            raise
-        raise KeyboardInterrupt from None
-    if "KeyboardInterrupt" in warnings.getvalue():
-        raise KeyboardInterrupt
 
 
 class Element:
@@ -262,12 +246,11 @@ class _Scaled:
 
     def _at_origin(self, column: ca.MX) -> Array:
         function = ca.Function("at_origin", [self.y], [ca.densify(column)])
-        return at_rows(function, np.zeros((1, len(self.free))))[0][0]
+        return at_rows(function, np.zeros((1, len(self.free))))[0].ravel()
 
     def _violations(self, values: Array) -> Array:
-        return np.append(
-            0, np.maximum(0, np.maximum(self.lower[1:] - values[1:], values[1:] - self.upper[1:]))
-        )
+        outside = np.maximum(self.lower - values, values - self.upper)
+        return np.append(0, np.maximum(0, outside[1:]))
 
     def solver(self, options: dict[str, Any]) -> ca.Function:
         y, none, count = self.y, ca.MX.sym("p", 0), len(self.kept)

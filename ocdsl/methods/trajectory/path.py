@@ -84,7 +84,7 @@ class Path:
     def ends(self) -> Array:
         """The objective, and the constraints that bind once."""
         integrals = self.quadrature @ self.integrands
-        return self.problem.ends(self.end_inputs[None])[0] + self.problem.integral_weights @ integrals
+        return self.problem.ends(self.end_inputs[None]).ravel() + self.problem.integral_weights @ integrals
 
     @property
     def objective(self) -> float:
@@ -92,7 +92,7 @@ class Path:
 
     @cached_property
     def terms(self) -> Array:
-        return self.problem.terms(np.append(self.end_inputs, self.quadrature @ self.integrands)[None])[0]
+        return self.problem.terms(np.append(self.end_inputs, self.quadrature @ self.integrands)[None]).ravel()
 
     def controls(self, intervals: Integers, tau: Array) -> Array:
         """Between the nodes: each interval's polynomial, cut off at the bounds."""
@@ -137,4 +137,4 @@ def _shared_out(masses: Array, old: Mesh, new: Mesh) -> Array:
     cells = np.interp(new_ends, old_ends, np.arange(len(old_ends)))
     whole = np.minimum(cells.astype(np.intp), len(masses) - 1)
     totals = (np.cumsum(masses, axis=0) - masses)[whole] + (cells - whole)[:, None] * masses[whole]
-    return np.diff(totals, axis=0)
+    return np.asarray(np.diff(totals, axis=0))

@@ -32,4 +32,4 @@ def radau(degree: int) -> Scheme:
     node_modes = np.linalg.inv(basis(nodes, degree))
     state_modes = np.linalg.inv(basis(np.append(0, nodes), degree + 1))
     differences = basis(nodes, degree) @ legendre.legder(state_modes, scl=2)
-    return Scheme(nodes, node_modes[0], differences, node_modes, state_modes)
+    return Scheme(nodes, node_modes[0], differences, node_modes.astype(float), state_modes.astype(float))

@@ -11,12 +11,13 @@ from ocdsl.model.expr import Array
 
 _RAISE = 2  # a change of one degree can leave a symmetric solution as it was
 _MOST_PIECES = 5
+_MARGIN = 0.5  # an interval that only just passes would often fail on the next mesh
 
 
 def refined(path: Path, scales: Scales, excess: Array) -> Mesh:
     """To cut each interval's error by the factor `excess`."""
     mesh = path.mesh
-    wanted = np.log(np.clip(2 * excess, 1, 1e30))
+    wanted = np.log(np.clip(excess / _MARGIN, 1, 1e30))
     degrees = mesh.degrees + np.ceil(wanted / np.log(_gain_per_degree(path, scales))).astype(np.intp)
     rough = _has_junction(path, scales)
     split = rough | (degrees > HIGHEST_DEGREE - _RAISE)
@@ -24,7 +25,7 @@ def refined(path: Path, scales: Scales, excess: Array) -> Mesh:
     pieces = np.clip(np.ceil(np.exp(wanted / order)), 2, _MOST_PIECES).astype(np.intp)
     degrees = np.where(split, np.where(rough, USUAL_DEGREE, np.clip(mesh.degrees, 5, 7)), degrees)
     return mesh.divided(
-        np.where((excess > 1) & split, pieces, 1), np.where(excess > 1, degrees, mesh.degrees)
+        np.where((excess > _MARGIN) & split, pieces, 1), np.where(excess > _MARGIN, degrees, mesh.degrees)
     )
 
 
@@ -37,7 +38,8 @@ def enriched(mesh: Mesh) -> Mesh:
 def lacks_an_arc(path: Path, accuracy: Accuracy, tol: float, size: float) -> bool:
     """Whether H wants a pinned control elsewhere, by more than the path's own roughness explains."""
     saving = accuracy.shortfall[path.mesh.pins.any(axis=1)].sum() / size
-    return bool(saving > tol / 10 * max(1, accuracy.roughness(tol).max()) or accuracy.departure.max() > 1e-2)
+    roughness = accuracy.roughness(tol).max()
+    return bool(saving > tol * (roughness if roughness > 1 else 0.1) or accuracy.departure.max() > 1e-2)
 
 
 def _gain_per_degree(path: Path, scales: Scales) -> Array:
@@ -54,6 +56,6 @@ def _has_junction(path: Path, scales: Scales) -> Flags:
     """Whether a bound or a constraint comes into force, or goes out of it, within each interval."""
     mesh = path.mesh
     status = np.hstack([sides(path), constrained(path, scales)])
-    changes = np.diff(status, axis=0, prepend=status[:1]).any(axis=1)
-    changes[mesh.first_nodes[mesh.anchors[:-1]]] = False
-    return np.asarray(mesh.by_interval(changes.astype(np.intp)) > 0)
+    changes = np.count_nonzero(np.diff(status, axis=0, prepend=status[:1]), axis=1)
+    changes[mesh.first_nodes[mesh.anchors[:-1]]] = 0
+    return np.asarray(mesh.by_interval(changes) > 0)

@@ -52,7 +52,8 @@ def rescaled(solution: Path, previous: Scales) -> Scales:
 def _extents(path: Path) -> Array:
     states = np.maximum(np.ptp(path.x, axis=0), abs(path.x).max(axis=0) / 100)
     states = np.where(np.ptp(path.x, axis=0) > 0, states, abs(path.x[0]))
-    return np.nan_to_num(np.concatenate([states, abs(path.u).max(axis=0), abs(path.constants)]), posinf=0)
+    extents: Array = np.concatenate([states, abs(path.u).max(axis=0), abs(path.constants)])
+    return np.nan_to_num(extents, posinf=0)
 
 
 def _propagated(guess: Path, z: Array) -> Array:
@@ -88,7 +89,7 @@ def measured(path: Path, z: Array, first: Array) -> Scales:
     steps = _STEP * z * rng.uniform(0.5, 1.5, (3, len(z))) * rng.choice([-1, 1], (3, len(z)))
     changes = [np.maximum(_change(path, step), _change(path, -step)) / _STEP for step in steps]
     count = path.constraints.shape[1]
-    change = np.maximum(np.median(changes, axis=0), np.pad(_end_slopes(path, z), (count, 0)))
+    change = np.maximum(np.sort(changes, axis=0)[1], np.pad(_end_slopes(path, z), (count, 0)))
     level = np.append(_typical(path.constraints), _typical(path.ends[None]))
     scale = np.where(change > 1e-12 * level, change, np.where(level > 0, level, 1.0))
     return Scales(z, first, path.duration or 1.0, scale[:count], scale[count:])

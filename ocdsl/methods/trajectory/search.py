@@ -35,12 +35,13 @@ class Search:
         """A solution on a coarse mesh, from the first start that leads to one."""
         errors: list[SolveError] = []
         found: list[tuple[Attempt, Path]] = []
-        for guess, self.scales in starts(self.problem, steps):
+        for guess, scales in starts(self.problem, steps):
+            self.scales = scales
             if not is_defined(guess):
                 errors.append(failures.undefined(guess))
                 break
             self._strict = self._strict or _ends_at_a_bound(guess, self.scales)
-            attempt = self._solve(guess, _ROUGH, patient=len(errors) == 2)
+            attempt = self._from_guess(guess, patient=len(errors) == 3)
             if not attempt.usable:
                 errors.append(failures.failure(attempt))
                 continue
@@ -53,6 +54,14 @@ class Search:
             return self._adopted(attempt)
         telling = [error for error in errors if error.status != "not converged"] or errors
         raise max(telling, key=lambda error: sum(other.status == error.status for other in telling))
+
+    def _from_guess(self, guess: Path, *, patient: bool) -> Attempt:
+        if guess.duration > 2 * np.ptp(self.problem.timeline.guess):
+            # A short horizon has failed, so this long one may not shrink before the path is feasible.
+            slow = self._solve(guess, _ROUGH, unhurried=True)
+            if slow.usable:
+                return self._solve(slow.path, _ROUGH, _TEPID, patient=True)
+        return self._solve(guess, _ROUGH, patient=patient)
 
     def next(self, path: Path, mesh: Mesh, *, departure: float = 0, patient: bool = True) -> Attempt:
         """The solution on another mesh. `departure` says how far the path is from obeying the dynamics."""
@@ -79,8 +88,16 @@ class Search:
 
     def placed(self, attempt: Attempt) -> Attempt:
         """With edges that move to where the controls jump, if there are jumps and that works."""
-        mesh = with_switches(attempt.path) if self._misplacements < _MISPLACEMENTS else None
-        if mesh is None:
+        if self._misplacements == _MISPLACEMENTS:
+            return attempt
+        if (
+            attempt.converged
+            and attempt.result.gap > 1e-5 * self.scales.objective
+            and with_switches(attempt.path)
+        ):
+            # Under a scale that proved too large, the barrier still holds the controls off their bounds.
+            attempt = self.next(attempt.path, attempt.path.mesh, patient=False)
+        if (mesh := with_switches(attempt.path)) is None:
             return attempt
         placed = self._solve(attempt.path.on(mesh), self.tolerance, _WARM)
         self._misplacements += not placed.converged
@@ -117,6 +134,7 @@ class Search:
         barrier: float | None = None,
         *,
         steadied: bool = False,
+        unhurried: bool = False,
         bold: bool = False,
         patient: bool = False,
     ) -> Attempt:
@@ -124,7 +142,7 @@ class Search:
         usual = _COLD_ITERATIONS if barrier is None else _WARM_ITERATIONS
         iterations = self._iterations if patient else min(self._iterations, usual)
         effort = Effort(tolerance, iterations, barrier, bold, self._strict)
-        attempt = Transcription(start, self.scales, steadied=steadied).solve(effort)
+        attempt = Transcription(start, self.scales, steadied=steadied, unhurried=unhurried).solve(effort)
         self.counts["programs"] += 1
         self.counts["iterations"] += attempt.result.iterations
         return attempt

@@ -5,6 +5,7 @@ integrated is the departure from the path, which is small, and so is cheap to ge
 """
 
 import contextlib
+from dataclasses import replace
 
 import casadi as ca
 import numpy as np
@@ -12,12 +13,13 @@ from numpy.polynomial import legendre
 
 from ocdsl.lowering.casadi import take
 from ocdsl.methods.trajectory.formulation import Formulation
+from ocdsl.methods.trajectory.interrupts import quietly
 from ocdsl.methods.trajectory.mesh import HIGHEST_DEGREE
-from ocdsl.methods.trajectory.nlp import quietly
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array
 
 _MODES = HIGHEST_DEGREE + 1
+_QUIET = {"disable_internal_warnings": True, "show_eval_warnings": False}
 
 
 class Simulator:
@@ -48,14 +50,33 @@ class Simulator:
                 "reltol": 1e-4,
                 "max_step_size": 2 / samples,
                 "max_num_steps": 2000,
-                "disable_internal_warnings": True,
-                "show_eval_warnings": False,
-            }
+            } | _QUIET
             grid = np.linspace(0, 1, samples + 1)
             self._integrators[samples] = ca.integrator(
                 "departure", "cvodes", self._equations, 0, grid, options
             )
         return self._integrators[samples]
+
+
+def driven(path: Path) -> Path:
+    """With the states that its controls lead to, held wherever that fails: a start, and no check."""
+    problem, mesh = path.problem, path.mesh
+    x, rest = problem.z[problem.x, 0], problem.node.inputs[problem.nx :, 0]
+    change = problem.node.outputs[problem.x, 0]
+    if problem.discrete or not problem.nx:
+        step = ca.Function("step", [x, rest], [x + change], ["x0", "p"], ["xf"])
+    else:
+        step = ca.integrator("step", "cvodes", {"x": x, "p": rest, "ode": change}, 0, 1, _QUIET)
+    states, lengths = path.x.copy(), np.diff(path.time(mesh.positions), prepend=path.times[0])
+    state = states[0]
+    for point, z, length in zip(mesh.node_points, path.z, lengths, strict=True):
+        states[point - 1] = state
+        with contextlib.suppress(RuntimeError), quietly():
+            reached = step(x0=state, p=np.append(z[problem.nx :], length))["xf"].full().ravel()
+            inside = (reached > problem.lower[problem.x]) & (reached < problem.upper[problem.x])
+            state = np.where(inside, reached, state)
+        states[point] = state
+    return replace(path, x=states)
 
 
 def _departure_equations(problem: Formulation) -> dict[str, ca.SX]:

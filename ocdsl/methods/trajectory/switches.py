@@ -1,5 +1,6 @@
 """Finding where a control jumps between its bounds, so that the mesh can have an edge there."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -80,32 +81,35 @@ def _control_arcs(path: Path, control: int, on: Integers, cells: Array) -> Arcs:
     lower, upper = problem.lower[problem.u][control], problem.upper[problem.u][control]
     few = mesh.degrees[mesh.intervals] if problem.affine[control] else np.ones(len(on))
     on = on.copy()
+    on[-1] = on[-1] or on[max(0, len(on) - 2)]  # H often does not depend on the control at the very end
     for first, stop in _runs(on):  # an arc between the bounds can overshoot onto them
-        if 0 < first and stop < len(on) and stop - first <= 2 and on[first - 1] == on[stop] == 0:
+        if first > 0 and stop < len(on) and stop - first <= 2 and on[first - 1] == on[stop] == 0:
             on[first:stop] = 0
     arcs: list[tuple[float, int]] = []
     for first, stop in _runs(on):
-        start, end = cells[first], cells[stop]
-        before, after = on[first - 1] if first else 0, on[stop] if stop < len(on) else 0
         if on[first] or stop - first > few[first:stop].max() or not np.isfinite(upper - lower):
-            arcs.append((start, on[first]))
-            continue
-        high = np.diff(cells[first : stop + 1]) @ (path.u[first:stop, control] - lower) / (upper - lower)
-        before, after = before or -after, after or -before
-        kept = high if before > 0 else end - start - high
-        if (not first or stop == len(on) or before == after) and min(kept, end - start - kept) < _SLIGHT * (
-            end - start
-        ):
-            arcs.append((start, before if 2 * kept > end - start else -before))
-        elif before != after:
-            arcs += [(start, before), (start + kept, after)]
-        else:  # a short pulse
-            arcs += [(start, before), (start + kept / 2, -before), (end - kept / 2, before)]
+            arcs.append((cells[first], on[first]))
+        else:
+            high = np.diff(cells[first : stop + 1]) @ (path.u[first:stop, control] - lower) / (upper - lower)
+            before, after = on[first - 1] if first else 0, on[stop] if stop < len(on) else 0
+            arcs += _sharpened(cells[first], cells[stop], high, before, after)
     starts, labels = np.array([arc[0] for arc in arcs]), np.array([arc[1] for arc in arcs], np.intp)
     changed = np.diff(labels, prepend=2) != 0
     return Arcs(starts[changed], labels[changed])
 
 
+def _sharpened(start: float, end: float, high: float, before: int, after: int) -> list[tuple[float, int]]:
+    """Arcs from `start` to `end` that spend `high` on the upper bound. A neighbour of 0 is none."""
+    length, forced = end - start, before * after < 0
+    if not forced and min(high, length - high) < _SLIGHT * length:
+        return [(start, 1 if 2 * high > length else -1)]
+    side = before or -after
+    kept = high if side > 0 else length - high
+    if before != after:
+        return [(start, side), (start + kept, -side)]
+    return [(start, side), (start + kept / 2, -side), (end - kept / 2, side)]
+
+
 def _runs(values: Integers) -> list[tuple[int, int]]:
     cuts = [0, *(1 + np.flatnonzero(np.diff(values))).tolist(), len(values)]
-    return list(zip(cuts, cuts[1:], strict=False))
+    return list(itertools.pairwise(cuts))

@@ -37,11 +37,17 @@ class Attempt:
 class Transcription:
     """The attributes that are arrays hold positions among the program's unknowns, or among its rows."""
 
-    def __init__(self, start: Path, scales: Scales, *, steadied: bool = False) -> None:
+    def __init__(
+        self, start: Path, scales: Scales, *, steadied: bool = False, unhurried: bool = False
+    ) -> None:
         self.start, self.scales = start, scales
         self.problem, self.mesh = start.problem, start.mesh
         self.program = Program()
+        # These rows come first, because the first of them is the objective.
+        multipliers = start.duals.ends if start.duals else np.zeros(len(scales.ends))
+        self.end_rows = self.program.rows.add(multipliers, self.problem.end_rows.lower, 0, scales.ends)
         self._add_unknowns()
+        self._add_times(unhurried)
         self._add_ends()
         nodes = self.program.use(self.problem.node, len(self.mesh.intervals))
         points, tau = node_places(self.problem, self.mesh)
@@ -49,7 +55,6 @@ class Transcription:
         self._add_dynamics(nodes)
         self._add_path_constraints(nodes)
         self._add_edge_constraints()
-        self._add_order()
         self._add_smoothing(steadied)
 
     def solve(self, effort: Effort) -> Attempt:
@@ -68,12 +73,26 @@ class Transcription:
         pins, low, high = mesh.pins[mesh.intervals], lower[problem.u], upper[problem.u]
         self.u = add(start.u, np.where(pins > 0, high, low), np.where(pins < 0, low, high), scale[problem.u])
         self.constants = add(start.constants, lower[problem.c], upper[problem.c], scale[problem.c])
-        self.event_anchors = np.searchsorted(mesh.anchors, mesh.stage_starts)
-        times = start.time(mesh.edges[mesh.anchors])
-        freedom = np.full(len(times), np.inf)
-        freedom[self.event_anchors[problem.timeline.fixed]] = 0
-        self.anchors = add(times, times - freedom, times + freedom, self.scales.time)
         self.one = add(1.0, 1.0, 1.0, 1.0)
+
+    def _add_times(self, unhurried: bool) -> None:
+        """The anchors' times, and the durations between them, which with `unhurried` may not shrink.
+
+        A duration is an unknown of its own because IPOPT always keeps to bounds, but not to rows.
+        """
+        mesh, program, scale = self.mesh, self.program, self.scales.time
+        self.event_anchors = np.searchsorted(mesh.anchors, mesh.stage_starts)
+        times = self.start.time(mesh.edges[mesh.anchors])
+        freedom = np.full(len(times), np.inf)
+        freedom[self.event_anchors[self.problem.timeline.fixed]] = 0
+        self.anchors = program.unknowns.add(times, times - freedom, times + freedom, scale)
+        durations, play = np.diff(times), freedom[:-1] + freedom[1:]
+        least = np.where((play == 0) | unhurried, durations, 0)
+        self.durations = program.unknowns.add(durations, least, durations + play, scale / len(durations))
+        rows = program.rows.add(np.zeros(len(durations)), 0, 0, scale)
+        program.linear.add(rows, self.durations).add(rows, self.anchors[:-1]).add(
+            rows, self.anchors[1:], -1.0
+        )
 
     def _gather(
         self, block: Block, points: Integers, nodes: Integers, intervals: Integers, tau: Array
@@ -87,16 +106,14 @@ class Transcription:
         gather.add(phase, self.one, mesh.phases[intervals])
         edges = mesh.edges[mesh.anchors]
         k = np.searchsorted(mesh.anchors, intervals, "right") - 1
-        left, right, width = self.anchors[k], self.anchors[k + 1], edges[k + 1] - edges[k]
+        width = edges[k + 1] - edges[k]
         along = (mesh.inner_position(intervals, tau) - edges[k]) / width
-        gather.add(time, left, 1 - along).add(time, right, along)
+        gather.add(time, self.anchors[k], 1 - along).add(time, self.anchors[k + 1], along)
         for h in length:
-            gather.add(h, left, -mesh.widths[intervals] / width).add(h, right, mesh.widths[intervals] / width)
+            gather.add(h, self.durations[k], mesh.widths[intervals] / width)
 
     def _add_ends(self) -> None:
-        problem, duals = self.problem, self.start.duals
-        multipliers = duals.ends if duals else np.zeros(len(self.scales.ends))
-        self.end_rows = self.program.rows.add(multipliers, problem.end_rows.lower, 0, self.scales.ends)
+        problem = self.problem
         points, nodes = tap_places(problem, self.mesh)
         taps = np.hstack([self.x[points], self.u[nodes]]).ravel()
         block = self.program.use(problem.ends, 1)
@@ -157,12 +174,8 @@ class Transcription:
         block.scatter.add(rows, block.outputs[at, which])
         self.constraint_of_row |= dict(zip(rows.tolist(), pure[which].tolist(), strict=True))
 
-    def _add_order(self) -> None:
-        rows = self.program.rows.add(np.zeros(len(self.anchors) - 1), 0, np.inf, self.scales.time)
-        self.program.linear.add(rows, self.anchors[1:]).add(rows, self.anchors[:-1], -1.0)
-
     def _add_smoothing(self, steadied: bool) -> None:
-        """Price the two highest modes of a control that has no curvature of its own.
+        """Price the two highest modes of a control that has no curvature of its own, or with `steadied` any.
 
         Such a control would chatter on a singular arc, to profit from the quadrature's error. The price
         vanishes as the mesh resolves the control, and what is left of it counts as error.
