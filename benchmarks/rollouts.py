@@ -124,15 +124,16 @@ def theirs(model, dynamics, paths, precision, unroll, generator, noise_first):
         (_, cost), _ = jax.lax.scan(step, (state, jnp.zeros(paths, precision)), drawn, unroll=unroll)
         return jnp.log(paths) - jax.nn.logsumexp(-cost)
 
-    return lambda seed: float(estimate(seed))
+    compiled = estimate.lower(0).compile()
+    return lambda seed: float(compiled(seed))
 
 
 def best_time(estimate, seconds):
-    """The least time of a call once it is compiled, and its answer."""
-    value, times = estimate(0), []
-    while sum(times) < seconds or not times:
+    """The least time of a call, and an answer."""
+    times = []
+    while sum(times) < seconds:
         start = time.perf_counter()
-        estimate(len(times))
+        value = estimate(len(times))
         times.append(time.perf_counter() - start)
     return min(times), value
 
@@ -145,7 +146,10 @@ def compare(name, precision, sizes, settings, seconds):
         fitting = [s for s in settings if not s[2] or 8 * STEPS * paths * model.u[0].size < 1e9]
         timed = {s: best_time(theirs(model, dynamics, paths, precision, *s), seconds) for s in fitting}
         ranked = sorted(timed, key=timed.get)
-        settings = ranked[:3] if paths >= 10**5 else settings  # trying all at the largest size takes an hour
+        # Trying every setting at the largest sizes takes an hour, so the best few go on.
+        streaming = [s for s in ranked if not s[2]]
+        settings = {10**4: ranked[:3] + streaming[:3], 10**5: ranked[:1] + streaming[:1]}.get(paths, settings)
+        settings = list(dict.fromkeys(settings))
         (peer, peer_value), (own, value) = timed[ranked[0]], best_time(ours(model, paths, precision), seconds)
         unroll, generator, noise_first = ranked[0]
         rates = [paths * STEPS / 1e6 / taken for taken in (own, peer)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ocdsl.methods.trajectory.accuracy import Accuracy, assess
 from ocdsl.methods.trajectory.answer import by_name, controls, costates, last_iterate
 from ocdsl.methods.trajectory.formulation import Formulation
 from ocdsl.methods.trajectory.interrupts import interruptible
+from ocdsl.methods.trajectory.opening import first_solution
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.refinement import enriched, lacks_an_arc, refined
 from ocdsl.methods.trajectory.search import Search
@@ -30,15 +31,28 @@ _PATIENCE = 8  # rounds in which the worst error must fall tenfold
 _MOST_NODES, _MOST_UNKNOWNS = 20_000, 1_000_000
 
 
+@dataclass(frozen=True)
+class Optimum:
+    """A checked answer, and what other methods need to go on from it."""
+
+    solution: Solution
+    path: Path
+    search: Search
+
+
 def solve(model: Model, options: DirectOptions, run: Run) -> Solution:
+    return optimum(Formulation(model), options, run).solution
+
+
+def optimum(problem: Formulation, options: DirectOptions, run: Run) -> Optimum:
     with interruptible(), np.errstate(all="ignore"):
-        search = Search(Formulation(model), options.tol, options.iterations, run.progress)
-        finish = _solve_steps if model.time.discrete else _refine
-        attempt, _ = search.improved(search.first(options.steps))
+        search = Search(problem, options.tol, options.iterations, run.progress)
+        finish = _solve_steps if problem.discrete else _refine
+        attempt, _ = search.improved(first_solution(search, options.steps, run.start))
         return finish(search, attempt, options.tol)
 
 
-def _solve_steps(search: Search, rough: Attempt, tol: float) -> Solution:
+def _solve_steps(search: Search, rough: Attempt, tol: float) -> Optimum:
     """Discrete time has no mesh to refine, so the error is the program's."""
     attempt = search.next(rough.path, rough.path.mesh)
     if 2 * attempt.gap > tol * search.scales.objective:
@@ -95,13 +109,14 @@ def _evidence(path: Path, reference: Path, accuracy: Accuracy) -> dict[str, Any]
     }
 
 
-def _answer(search: Search, path: Path, coarser: Path, error: float, evidence: dict[str, Any]) -> Solution:
+def _answer(search: Search, path: Path, coarser: Path, error: float, evidence: dict[str, Any]) -> Optimum:
     problem, model, scales = path.problem, path.problem.model, search.scales
     change = abs(controls(path)[0] - controls(coarser)[0])
-    return replace(
+    solution = replace(
         last_iterate(path),
         error=error + 10 * search.tolerance * scales.objective,
         control_error=by_name(model.u, 2 * change + 1e4 * search.tolerance * scales.z[problem.u]),
         costate=by_name(model.x, costates(path, search.hamiltonian)),
         diagnostics=evidence | search.counts,
     )
+    return Optimum(solution, path, search)

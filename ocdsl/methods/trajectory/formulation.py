@@ -61,6 +61,7 @@ class Formulation:
     and the constraints that bind once. To these `integral_weights` adds the integrals.
     """
 
+    @np.errstate(all="ignore")
     def __init__(self, model: Model) -> None:
         assert model.objective is not None
         self.model, self.discrete = model, model.time.discrete

@@ -1,4 +1,4 @@
-"""Getting IPOPT from one mesh to the next: where it starts, how it is scaled, and what to try if it fails."""
+"""Getting IPOPT from one mesh to the next: how it is scaled, and what to try if it fails."""
 
 from dataclasses import replace
 
@@ -7,18 +7,16 @@ import numpy as np
 from ocdsl.methods.method import Progress
 from ocdsl.methods.trajectory import failures
 from ocdsl.methods.trajectory.formulation import Formulation
-from ocdsl.methods.trajectory.guess import is_defined, starts
 from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
 from ocdsl.methods.trajectory.mesh import Mesh
 from ocdsl.methods.trajectory.nlp import Effort
 from ocdsl.methods.trajectory.path import Path
-from ocdsl.methods.trajectory.scaling import Scales, measured, rescaled
+from ocdsl.methods.trajectory.scaling import measured, rescaled
 from ocdsl.methods.trajectory.switches import with_switches
 from ocdsl.methods.trajectory.transcription import Attempt, Transcription
-from ocdsl.results.solution import SolveError
 
-_ROUGH = 1e-8  # IPOPT's tolerance while the scales are still guesses
-_WARM, _TEPID = 1e-8, 1e-4  # first barrier parameters
+ROUGH = 1e-8  # IPOPT's tolerance while the scales are still guesses
+_WARM, TEPID = 1e-8, 1e-4  # first barrier parameters
 _COLD_ITERATIONS, _WARM_ITERATIONS = 250, 100  # on a mesh that is only a step towards the last
 _MISPLACEMENTS = 3
 
@@ -26,61 +24,35 @@ _MISPLACEMENTS = 3
 class Search:
     def __init__(self, problem: Formulation, tol: float, iterations: int, progress: Progress) -> None:
         self.problem, self.hamiltonian = problem, Hamiltonian(problem)
-        self.tolerance = float(np.clip(1e-4 * tol, 1e-13, _ROUGH))  # IPOPT's
+        self.tolerance = float(np.clip(1e-4 * tol, 1e-13, ROUGH))  # IPOPT's
         self.counts = {"programs": 0, "iterations": 0}
         self._tol, self._iterations, self._progress = tol, iterations, progress
-        self._misplacements, self._restarted, self._strict = 0, False, False
+        self._misplacements, self._restarted, self.strict = 0, False, False
 
-    def first(self, steps: int) -> Attempt:
-        """A solution on a coarse mesh, from the first start that leads to one."""
-        errors: list[SolveError] = []
-        found: list[tuple[Attempt, Path]] = []
-        for guess, scales in starts(self.problem, steps):
-            self.scales = scales
-            if not is_defined(guess):
-                errors.append(failures.undefined(guess))
-                break
-            self._strict = self._strict or _ends_at_a_bound(guess, self.scales)
-            attempt = self._from_guess(guess, patient=len(errors) == 3)
-            if not attempt.usable:
-                errors.append(failures.failure(attempt))
-                continue
-            found.append((attempt, guess))
-            if attempt.path.duration > 1e-6 * guess.duration:  # no time at all is often a false optimum
-                break
-        if found:
-            attempt, self._guess = min(found, key=lambda pair: pair[0].path.objective)
-            self.scales = self._first_scales = attempt.program.scales
-            return self._adopted(attempt)
-        telling = [error for error in errors if error.status != "not converged"] or errors
-        raise max(telling, key=lambda error: sum(other.status == error.status for other in telling))
-
-    def _from_guess(self, guess: Path, *, patient: bool) -> Attempt:
-        if guess.duration > 2 * np.ptp(self.problem.timeline.guess):
-            # A short horizon has failed, so this long one may not shrink before the path is feasible.
-            slow = self._solve(guess, _ROUGH, unhurried=True)
-            if slow.usable:
-                return self._solve(slow.path, _ROUGH, _TEPID, patient=True)
-        return self._solve(guess, _ROUGH, patient=patient)
+    def begin(self, attempt: Attempt, guess: Path) -> Attempt:
+        """Go on from this first solution, which came from this guess."""
+        self._guess = guess
+        self.scales = self._first_scales = attempt.program.scales
+        return self._adopted(attempt)
 
     def next(self, path: Path, mesh: Mesh, *, departure: float = 0, patient: bool = True) -> Attempt:
         """The solution on another mesh. `departure` says how far the path is from obeying the dynamics."""
         if departure > 0.1 and not self._restarted and not self.problem.affine.all():
             # The controls have fed on the coarse mesh's errors, and could lead to a poor local optimum.
             self._restarted, self.scales = True, self._first_scales
-            attempt = self._solve(self._guess.on(mesh.unpinned()), _ROUGH, steadied=True)
+            attempt = self.solve(self._guess.on(mesh.unpinned()), ROUGH, steadied=True)
             if attempt.usable:
                 return self._adopted(attempt)
-        start, warm = path.on(mesh), _WARM if departure < 1e-2 else _TEPID
-        attempt = self._solve(start, self.tolerance, warm)
+        start, warm = path.on(mesh), _WARM if departure < 1e-2 else TEPID
+        attempt = self.solve(start, self.tolerance, warm)
         if attempt.usable and not attempt.converged:
             # IPOPT's line search creeps along a curved constraint in a flat valley; whole steps do not.
-            bold = self._solve(attempt.path, self.tolerance, _WARM, bold=True, patient=patient)
+            bold = self.solve(attempt.path, self.tolerance, _WARM, bold=True, patient=patient)
             lower = bold.path.objective <= attempt.path.objective + attempt.gap + bold.gap
             attempt = bold if bold.converged or (bold.usable and lower) else attempt
         if not (attempt.converged if patient else attempt.usable):
             self.scales = measured(start, self.scales.reach, self.scales.first)
-            attempt = self._solve(path.on(mesh.unpinned()), self.tolerance, patient=patient)
+            attempt = self.solve(path.on(mesh.unpinned()), self.tolerance, patient=patient)
         if attempt.converged if patient else attempt.usable:
             return self._adopted(attempt)
         failures.check_continuity(path)
@@ -99,7 +71,7 @@ class Search:
             attempt = self.next(attempt.path, attempt.path.mesh, patient=False)
         if (mesh := with_switches(attempt.path)) is None:
             return attempt
-        placed = self._solve(attempt.path.on(mesh), self.tolerance, _WARM)
+        placed = self.solve(attempt.path.on(mesh), self.tolerance, _WARM)
         self._misplacements += not placed.converged
         return placed if placed.converged else attempt
 
@@ -120,14 +92,14 @@ class Search:
                 break
             ends = np.append(max(scales.objective, saving), scales.ends[1:])
             self.scales = replace(scales, z=scales.reach, ends=ends)
-            other = self._solve(replace(start, mesh=start.mesh.unpinned()), self.tolerance, _TEPID)
+            other = self.solve(replace(start, mesh=start.mesh.unpinned()), self.tolerance, TEPID)
             if not other.converged or other.path.objective > attempt.path.objective - least:
                 self.scales = scales
                 break
             attempt = self._adopted(other)
         return attempt, saving
 
-    def _solve(
+    def solve(
         self,
         start: Path,
         tolerance: float,
@@ -141,7 +113,7 @@ class Search:
         self._progress(f"solving on {len(start.mesh)} intervals", self.counts["programs"], None)
         usual = _COLD_ITERATIONS if barrier is None else _WARM_ITERATIONS
         iterations = self._iterations if patient else min(self._iterations, usual)
-        effort = Effort(tolerance, iterations, barrier, bold, self._strict)
+        effort = Effort(tolerance, iterations, barrier, bold, self.strict)
         attempt = Transcription(start, self.scales, steadied=steadied, unhurried=unhurried).solve(effort)
         self.counts["programs"] += 1
         self.counts["iterations"] += attempt.result.iterations
@@ -151,15 +123,6 @@ class Search:
         path = _unwrapped(attempt.path)
         self.scales = rescaled(path, self.scales)
         return replace(attempt, path=path)
-
-
-def _ends_at_a_bound(path: Path, scales: Scales) -> bool:
-    """Whether the problem is undefined just beyond the bounds, as the root of a stock is."""
-    problem, columns = path.problem, path.problem.c.stop
-    z = np.tile(path.z[-1], (2, 1))
-    beyond = np.array([problem.lower - 1e-9 * scales.z, problem.upper + 1e-9 * scales.z])
-    z[:, :columns] = np.where(np.isfinite(beyond), beyond, z[:, :columns])
-    return bool(np.isnan(problem.point(z)).any())
 
 
 def _unwrapped(path: Path) -> Path:
