@@ -60,7 +60,7 @@ def _solve_steps(search: Search, rough: Attempt, tol: float) -> Optimum:
     return _answer(search, attempt.path, rough.path, 2 * attempt.gap, {})
 
 
-def _refine(search: Search, attempt: Attempt, tol: float) -> Solution:
+def _refine(search: Search, attempt: Attempt, tol: float) -> Optimum:
     simulator = Simulator(search.problem, tol)
     reference: Path | None = None  # the last path that passed its own checks
     worst: list[float] = []
