@@ -24,6 +24,10 @@ _HONOURED = (
 
 
 def fit(model: Model) -> None:
+    fit_plain(model)
+
+
+def fit_plain(model: Model) -> None:
     admit(model, *_HONOURED)
     if model.time.discrete and not has_fixed_times(model):
         raise Unfit(model.time.span, "a step's number is to be optimised")
