@@ -160,7 +160,7 @@ def test_other_spellings(text, plain):
 
 
 WORDS = """state phase time param at stop during until next periodic reflecting free solve with when after let
-require minimize observe domain guess noise control enum jump statement lambda E π θ x_1 x₁ गति""".split()  # noqa: SIM905
+require minimize observe domain guess noise control enum jump statement lambda E π θ x_1 x₁ गति""".split()
 
 
 @pytest.mark.parametrize("word", WORDS)

@@ -25,8 +25,9 @@ def test_golden(path, golden):
     golden(path.with_suffix(".txt"), messages(path.read_text(encoding="utf-8")) + "\n")
 
 
-WORDS = """x u t dt dW i n 0 1 -1 2.5 inf pi [ ] ( ) , = == <= .. ^ * / @ ' ~ if else for in and not [1,2] [[1,0],[0,1]]
-final(x) next(x) integral(u) at(1,x) sum(x) {1,2} 1..3 x[1] free periodic "a" state param let require during""".split()
+WORDS = """x u t dt dW i n 0 1 -1 2.5 inf pi [ ] ( ) , = == <= .. ^ * / @ ' ~ if else for in and not
+[1,2] [[1,0],[0,1]] final(x) next(x) integral(u) at(1,x) sum(x) {1,2} 1..3 x[1] free periodic "a"
+state param let require during""".split()
 
 
 def mutated(text, rng):

@@ -140,20 +140,8 @@ class Program:
         self.blocks.append(Block(element, count))
         return self.blocks[-1]
 
-    def solve(self, effort: Effort) -> Result:
-        scaled = _Scaled(self)
-        if scaled.broken.any() or not len(scaled.free):
-            return scaled.at_start()
-        with quietly():
-            solver = scaled.solver(_options(effort))
-            found = solver(**scaled.bounds, **({} if effort.barrier is None else scaled.multipliers()))
-        stats = solver.stats()
-        status, history = stats["return_status"], stats.get("iterations", {})
-        residual = max((history.get(key) or [np.inf])[-1] for key in ("inf_pr", "inf_du"))
-        if status in _CONVERGED or (status in _STALLED and residual < 100 * effort.tolerance):
-            status = ""
-        parts = (found[key].full().ravel() for key in ("x", "g", "lam_x", "lam_g"))
-        return scaled.result(status, max(0, len(history.get("mu", ())) - 1), *parts)
+    def prepared(self, effort: Effort) -> "Solver":
+        return Solver(self, effort)
 
 
 def _options(effort: Effort) -> dict[str, Any]:
@@ -185,55 +173,48 @@ def _options(effort: Effort) -> dict[str, Any]:
     return options
 
 
-class _Scaled:
-    """The program as IPOPT sees it: no fixed unknown, all starting from 0, and everything of order 1."""
+class Solver:
+    """The program as IPOPT sees it: no fixed unknown, all starting from 0, and everything of order 1.
 
-    def __init__(self, program: Program) -> None:
-        self.unknowns, self.rows = unknowns, rows = program.unknowns, program.rows
-        self.origin = np.clip(unknowns.start, unknowns.lower, unknowns.upper)
-        self.free = np.flatnonzero(unknowns.lower < unknowns.upper)
-        self.y = ca.MX.sym("y", len(self.free))
-        self.weights = ca.MX.sym("weights", len(rows.start))
+    It can solve again from other starts and within other bounds, as long as the same unknowns are fixed.
+    """
 
-        linear, offset = self._affine(program.linear, len(rows.start), 1 / rows.scale)
-        self.value, self.jacobian = ca.mtimes(linear, self.y) + offset, ca.MX(linear)
-        self.hessian = ca.MX(len(self.free), len(self.free))
+    def __init__(self, program: Program, effort: Effort) -> None:
+        self.unknowns, self.rows, self.effort = program.unknowns, program.rows, effort
+        self.free = np.flatnonzero(self.unknowns.lower < self.unknowns.upper)
+        height, width = len(self.rows.start), len(self.free)
+        self.y, self.origin = ca.MX.sym("y", width), ca.MX.sym("origin", len(self.unknowns.start))
+        self.weights = ca.MX.sym("weights", height)
+
+        self.value, linear = self._affine(program.linear, height, 1 / self.rows.scale)
+        self.jacobian, self.hessian = ca.MX(linear), ca.MX(width, width)
         for block in program.blocks:
             if block.inputs.size and block.outputs.size:
                 self._include(block)
 
         # A row that no unknown moves would make the Jacobian singular, so it is checked here and left out.
-        moved = np.bincount(self.jacobian.sparsity().row(), minlength=len(rows.start)) > 0
-        self.kept = 1 + np.flatnonzero(moved[1:])
-        self.lower, self.upper = rows.lower / rows.scale, rows.upper / rows.scale
-        self.first = self._at_origin(self.value)
-        self.broken = ~moved & ~(self._violations(self.first) <= 1e-9)
-        self.bounds = {
-            "lbx": ((unknowns.lower - self.origin) / unknowns.scale)[self.free],
-            "ubx": ((unknowns.upper - self.origin) / unknowns.scale)[self.free],
-            "lbg": self.lower[self.kept],
-            "ubg": self.upper[self.kept],
-        }
-        equal = self.bounds["lbg"] == self.bounds["ubg"]
-        if equal.sum() > len(self.free):  # IPOPT would not even try, though the equations may agree
-            self.bounds["ubg"][equal] += 1e-12
+        self.moved = np.bincount(self.jacobian.sparsity().row(), minlength=height) > 0
+        self.kept = 1 + np.flatnonzero(self.moved[1:])
+        outputs = [ca.densify(self.value), ca.densify(ca.mtimes(self.weights.T, self.jacobian))]
+        self._evaluate = ca.Function("evaluate", [self.y, self.origin, self.weights], outputs)
 
-    def _affine(self, entries: Entries, height: int, factors: Array) -> tuple[ca.DM, ca.DM]:
-        """A map of the unknowns, with its rows multiplied by `factors`, as a map of the scaled free ones."""
+    def _affine(self, entries: Entries, height: int, factors: Array) -> tuple[ca.MX, ca.DM]:
+        """A map of the unknowns with its rows multiplied by `factors`: its value, and its Jacobian in y."""
         rows, columns, values = entries.arrays()
         values = values * factors[rows]
-        offset = np.bincount(rows, values * self.origin[columns], height)
+        whole = sparse(rows, columns, values, (height, len(self.unknowns.start)))
         scale = np.where(self.unknowns.lower < self.unknowns.upper, self.unknowns.scale, 0)
         among_free = np.searchsorted(self.free, columns)
-        return sparse(rows, among_free, values * scale[columns], (height, len(self.free))), ca.DM(offset)
+        slope = sparse(rows, among_free, values * scale[columns], (height, len(self.free)))
+        return ca.densify(ca.mtimes(slope, self.y) + ca.mtimes(whole, self.origin)), slope
 
     def _include(self, block: Block) -> None:
         element, count = block.element, len(block.inputs)
-        gather, offset = self._affine(block.gather, block.inputs.size, np.ones(block.inputs.size))
+        gathered, gather = self._affine(block.gather, block.inputs.size, np.ones(block.inputs.size))
         rows, columns, values = block.scatter.arrays()
         shape = (len(self.rows.start), block.outputs.size)
         scatter = sparse(rows, columns, values / self.rows.scale[rows], shape)
-        inputs = ca.reshape(ca.mtimes(gather, self.y) + offset, -1, count)
+        inputs = ca.reshape(gathered, -1, count)
         weights = ca.reshape(ca.densify(ca.mtimes(scatter.T, self.weights)), -1, count)
 
         def diagonal(function: ca.Function, *arguments: ca.MX) -> ca.MX:
@@ -244,16 +225,9 @@ class _Scaled:
         self.jacobian += ca.mtimes(scatter, ca.mtimes(diagonal(element.jacobian, inputs), gather))
         self.hessian += ca.mtimes(gather.T, ca.mtimes(diagonal(element.hessian, inputs, weights), gather))
 
-    def _at_origin(self, column: ca.MX) -> Array:
-        function = ca.Function("at_origin", [self.y], [ca.densify(column)])
-        return at_rows(function, np.zeros((1, len(self.free))))[0].ravel()
-
-    def _violations(self, values: Array) -> Array:
-        outside = np.maximum(self.lower - values, values - self.upper)
-        return np.append(0, np.maximum(0, outside[1:]))
-
-    def solver(self, options: dict[str, Any]) -> ca.Function:
-        y, none, count = self.y, ca.MX.sym("p", 0), len(self.kept)
+    @cached_property
+    def _ipopt(self) -> ca.Function:
+        inputs, count = [self.y, self.origin], len(self.kept)
         factor, multipliers = ca.MX.sym("factor"), ca.MX.sym("multipliers", count)
         spread = sparse(np.append(0, self.kept), np.arange(count + 1), 1.0, (len(self.rows.start), count + 1))
         weights = ca.densify(ca.mtimes(spread, ca.vertcat(factor, multipliers)))
@@ -261,43 +235,78 @@ class _Scaled:
         gradient, jacobian = ca.densify(self.jacobian[0, :].T), self.jacobian[self.kept.tolist(), :]
         settings = {
             # IPOPT does not read the values that come with the derivatives.
-            "grad_f": ca.Function("gradient", [y, none], [ca.MX(1, 1), gradient]),
-            "jac_g": ca.Function("jacobian", [y, none], [ca.MX(count, 1), jacobian]),
-            "hess_lag": ca.Function("hessian", [y, none, factor, multipliers], [hessian]),
+            "grad_f": ca.Function("gradient", inputs, [ca.MX(1, 1), gradient]),
+            "jac_g": ca.Function("jacobian", inputs, [ca.MX(count, 1), jacobian]),
+            "hess_lag": ca.Function("hessian", [*inputs, factor, multipliers], [hessian]),
             "no_nlp_grad": True,
             "calc_lam_p": False,
             "print_time": False,
             "show_eval_warnings": False,
-            "ipopt": options,
+            "ipopt": _options(self.effort),
         }
-        problem = {"x": y, "f": ca.densify(self.value[0]), "g": ca.densify(take(self.value, self.kept))}
+        objective, rows = ca.densify(self.value[0]), ca.densify(take(self.value, self.kept))
+        problem = {"x": self.y, "p": self.origin, "f": objective, "g": rows}
         return ca.nlpsol("program", "ipopt", problem, settings)
 
-    def multipliers(self) -> dict[str, Array]:
-        """The rows' are given; a bound that is reached takes up what those leave of the gradient."""
-        weights = self.rows.start * self.rows.scale / self.rows.scale[0]
-        rest = -self._at_origin(ca.mtimes(ca.DM(weights).T, self.jacobian))
-        distance = np.where(rest > 0, self.bounds["ubx"], -self.bounds["lbx"])
-        return {"lam_g0": weights[self.kept], "lam_x0": np.where(distance < 1e-3, np.nan_to_num(rest), 0)}
+    def solve(self) -> Result:
+        """From the starts, and within the bounds, that the program has now."""
+        unknowns, rows = self.unknowns, self.rows
+        origin = np.clip(unknowns.start, unknowns.lower, unknowns.upper)
+        weights = rows.start * rows.scale / rows.scale[0]
+        here = np.zeros((1, len(self.free))), origin[None], weights[None]
+        levels, slopes = (part[0] for part in at_rows(self._evaluate, *here))
+        broken = ~self.moved & ~(self._violations(levels) <= 1e-9)
+        if broken.any() or not len(self.free):
+            status = "Infeasible_Problem_Detected" if broken.any() else ""
+            violations = np.where(broken, np.nan_to_num(self._violations(levels), nan=np.inf), 0)
+            return Result(status, 0, origin, np.zeros(len(levels)), np.zeros(len(origin)), violations, 0.0)
 
-    def at_start(self) -> Result:
-        status = "Infeasible_Problem_Detected" if self.broken.any() else ""
-        zeros = np.zeros(len(self.unknowns.start))
-        violations = np.where(self.broken, np.nan_to_num(self._violations(self.first), nan=np.inf), 0)
-        return Result(status, 0, self.origin, np.zeros(len(self.first)), zeros, violations, 0.0)
+        given = self._bounds(origin)
+        if self.effort.barrier is not None:
+            # A bound that is reached takes up what the rows' multipliers leave of the gradient.
+            reached = np.where(slopes < 0, given["ubx"], -given["lbx"]) < 1e-3
+            given |= {"lam_g0": weights[self.kept], "lam_x0": np.where(reached, -np.nan_to_num(slopes), 0)}
+        with quietly():
+            found = self._ipopt(p=origin, **given)
+        return self._result(origin, levels, given, {key: value.full().ravel() for key, value in found.items()})
 
-    def result(self, status: str, iterations: int, y: Array, g: Array, lam_y: Array, lam_g: Array) -> Result:
-        unknowns, rows, bounds, unit = self.unknowns, self.rows, self.bounds, self.rows.scale[0]
-        values, bound_multipliers = self.origin.copy(), np.zeros(len(self.origin))
-        values[self.free] += y * unknowns.scale[self.free]
-        bound_multipliers[self.free] = lam_y * unit / unknowns.scale[self.free]
-        levels, weights = self.first.copy(), np.zeros(len(self.first))
-        levels[self.kept], weights[self.kept], weights[0] = g, lam_g, 1
+    def _bounds(self, origin: Array) -> dict[str, Array]:
+        unknowns, rows = self.unknowns, self.rows
+        bounds = {
+            "lbx": ((unknowns.lower - origin) / unknowns.scale)[self.free],
+            "ubx": ((unknowns.upper - origin) / unknowns.scale)[self.free],
+            "lbg": (rows.lower / rows.scale)[self.kept],
+            "ubg": (rows.upper / rows.scale)[self.kept],
+        }
+        equal = bounds["lbg"] == bounds["ubg"]
+        if equal.sum() > len(self.free):  # IPOPT would not even try, though the equations may agree
+            bounds["ubg"][equal] += 1e-12
+        return bounds
+
+    def _violations(self, levels: Array) -> Array:
+        rows = self.rows
+        outside = np.maximum(rows.lower / rows.scale - levels, levels - rows.upper / rows.scale)
+        return np.append(0, np.maximum(0, outside[1:]))
+
+    def _result(self, origin: Array, levels: Array, bounds: dict[str, Array], found: dict[str, Array]) -> Result:
+        unknowns, rows, unit = self.unknowns, self.rows, self.rows.scale[0]
+        values, bound_multipliers = origin.copy(), np.zeros(len(origin))
+        values[self.free] += found["x"] * unknowns.scale[self.free]
+        bound_multipliers[self.free] = found["lam_x"] * unit / unknowns.scale[self.free]
+        weights = np.zeros(len(levels))
+        levels[self.kept], weights[self.kept], weights[0] = found["g"], found["lam_g"], 1
         gap = 0.0
-        for level, weight, name in ((y, lam_y, "x"), (g, lam_g, "g")):
+        for name in "xg":
+            weight = found["lam_" + name]
             bound = np.where(weight > 0, bounds["ub" + name], bounds["lb" + name])
-            gap += float(abs(weight) @ abs(np.where(np.isfinite(bound), bound - level, 0)))
+            gap += float(abs(weight) @ abs(np.where(np.isfinite(bound), bound - found[name], 0)))
         values = np.clip(values, unknowns.lower, unknowns.upper)
-        multipliers = weights * unit / rows.scale
-        violations = self._violations(levels)
-        return Result(status, iterations, values, multipliers, bound_multipliers, violations, gap * unit)
+        multipliers, violations = weights * unit / rows.scale, self._violations(levels)
+        return Result(*self._outcome(), values, multipliers, bound_multipliers, violations, gap * unit)
+
+    def _outcome(self) -> tuple[str, int]:
+        stats = self._ipopt.stats()
+        status, history = stats["return_status"], stats.get("iterations", {})
+        residual = max((history.get(key) or [np.inf])[-1] for key in ("inf_pr", "inf_du"))
+        converged = status in _CONVERGED or (status in _STALLED and residual < 100 * self.effort.tolerance)
+        return "" if converged else status, max(0, len(history.get("mu", ())) - 1)

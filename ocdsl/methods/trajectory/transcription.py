@@ -58,7 +58,9 @@ class Transcription:
         self._add_smoothing(steadied)
 
     def solve(self, effort: Effort) -> Attempt:
-        result = self.program.solve(effort)
+        return self.attempt(self.program.prepared(effort).solve())
+
+    def attempt(self, result: Result) -> Attempt:
         rows, columns, values = self.roughness.gather.arrays()
         smoothing = np.sum(np.bincount(rows, values * result.values[columns]) ** 2) * self.scales.objective
         return Attempt(self._path(result), result, self, result.gap + float(smoothing))
