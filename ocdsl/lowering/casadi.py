@@ -16,7 +16,8 @@ from ocdsl.model.lookup import expanded
 
 Integers = NDArray[np.intp]
 
-_SHORT = 16  # up to this many entries, a look-up in a table is a chain of tests
+_SHORT = 6  # up to this many rows, a look-up in a table is a chain of tests
+_WHOLE = 2.0**500  # a number from 1e-134 to 1e150, times this, is a whole number
 _PARTIAL = frozenset("div pow sqrt log exp sinh cosh asin acos atan2 inv".split())  # they can give NaN or inf
 _OPERATIONS: dict[str, Callable[..., Any]] = {name: getattr(ca, name) for name in UNARY - {"abs"}} | {
     "abs": ca.fabs,
@@ -68,7 +69,7 @@ class Lowering:
         self._symbolic = frozenset(symbols)
         self._known: dict[Expr, ca.SX] = dict(symbols)
         self._expanded = functools.cache(expanded)
-        self._tables = functools.cache(self._table)
+        self._tables, self._rows = functools.cache(self._table), functools.cache(self._look_up)
 
     def bind(self, symbol: Expr, value: ca.SX) -> None:
         """Give a further symbol, before any expression that holds it is lowered."""
@@ -168,6 +169,13 @@ class Lowering:
 
     def _get(self, e: Expr) -> ca.SX:
         array, *position = e.args
+        leading = len(position)
+        while position[leading - 1].op == "const" and leading > 1:
+            leading -= 1
+        is_table = self._is_number(array) and not array.free and (abs(self._numbers(array)) < _WHOLE).all()
+        if is_table and math.prod(array.shape[:leading]) > _SHORT:
+            column = np.ravel_multi_index([p.data - 1 for p in position[leading:]], array.shape[leading:])
+            return self._rows(array, tuple(position[:leading]), e.free)[int(column), :].T
         place = _positions(array, e.free).reshape(-1, array.size)[:, 0] if array.free else np.intp(0)
         offsets = np.zeros(1, np.intp)  # all that the positions known only at run time can add
         offset = ca.SX(0)
@@ -177,19 +185,28 @@ class Lowering:
                 values = self._numbers(p).ravel()[_positions(p, e.free).ravel()]
                 place = place + (np.fmin(np.fmax(values, 1), length).astype(np.intp) - 1) * stride
             else:
-                offset = offset + (ca.floor(ca.fmin(ca.fmax(self._along(p, e.free), 1), length)) - 1) * stride
+                offset = offset + self._clamped(p, length, e.free) * stride
                 offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
         place = np.broadcast_to(place, math.prod(_lengths(e.free)))
-        if self._is_number(array) and len(offsets) > _SHORT:
-            return self._tables(array)((offset + ca.DM(place)).T).T
         return _select(self._along(array, array.free), place, offsets, offset)
 
-    def _table(self, array: Expr) -> ca.Function:
-        """A look-up that takes the same time for a table of any size."""
-        place = ca.MX.sym("place")
-        values: Array = self._numbers(array).ravel()
-        entry = ca.MX(ca.DM(values)).nz[place]
-        return ca.Function("table", [place], [entry], {"never_inline": True, "is_diff_in": [False]})
+    def _clamped(self, position: Expr, length: int, axes: Sequence[Expr]) -> ca.SX:
+        """From 0."""
+        return ca.floor(ca.fmin(ca.fmax(self._along(position, axes), 1), length)) - 1
+
+    def _look_up(self, array: Expr, leading: tuple[Expr, ...], axes: tuple[Expr, ...]) -> ca.SX:
+        """All the entries behind these leading positions, in one call; a column for each value of the axes."""
+        row = ca.SX(0)
+        for p, length in zip(leading, array.shape, strict=False):
+            row = row * length + self._clamped(p, length, axes)
+        # The floor changes no digit. It tells CasADi that the slope is zero, which saves a call a direction.
+        return ca.floor(self._tables(array, len(leading))(row.T) * _WHOLE) / _WHOLE
+
+    def _table(self, array: Expr, leading: int) -> ca.Function:
+        """An interpolant that is asked only at its knots takes the same time for a table of any size."""
+        knots = np.arange(math.prod(array.shape[:leading]), dtype=float).tolist()
+        values = self._numbers(array).ravel().tolist()
+        return ca.interpolant("table", "linear", [knots], values, {"lookup_mode": ["exact"]})
 
 
 def _select(source: ca.SX, place: Integers, offsets: Integers, offset: ca.SX) -> ca.SX:

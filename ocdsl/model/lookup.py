@@ -1,13 +1,18 @@
 """`interp`: monotone cubic interpolation (Fritsch and Butland 1984), in terms of simpler nodes."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
 
 from ocdsl.model.expr import Expr, node
-from ocdsl.model.graph import ONE, ZERO, apply, between, get, indices, tabulate, where
+from ocdsl.model.graph import ONE, ZERO, apply, between, get, indices, table, tabulate, where
 
 # Coefficients, lowest power first, of the Hermite cubics that carry the (value, slope) at each end of a cell.
-_HERMITE = {(0, 0): (1, 0, -3, 2), (0, 1): (0, 1, -2, 1), (1, 0): (0, 0, 3, -2), (1, 1): (0, 0, -1, 1)}
+_HERMITE = table(np.array([[[1, 0, -3, 2], [0, 1, -2, 1]], [[0, 0, 3, -2], [0, 0, -1, 1]]], dtype=float))
+_SCANNED = 24  # up to this many cells, comparing with every knot is quicker than a binary search
 
 
 def interp(point: Sequence[Expr], axes: Sequence[Expr], values: Expr) -> Expr:
@@ -15,42 +20,62 @@ def interp(point: Sequence[Expr], axes: Sequence[Expr], values: Expr) -> Expr:
 
 
 def expanded(lookup: Expr) -> Expr:
-    """An `interp` node as a binary search and a cubic. Every back end evaluates it this way."""
+    """An `interp` node as a search and a cubic. Every back end evaluates it this way."""
     rank, values = len(lookup.data), lookup.args[-1]
     point, axes = lookup.args[:rank], lookup.args[rank:-1]
-    cells = [_cell(x, axis, order) for x, axis, order in zip(point, axes, lookup.data, strict=True)]
+    cells = [_cell(x, axis) for x, axis in zip(point, axes, strict=True)]
+    cubics = _cubics(axes, values)
+    terms = [get(cubics, *cells, *powers) for powers in itertools.product((1, 2, 3, 4), repeat=rank)]
+    for x, axis, cell, order in reversed(list(zip(point, axes, cells, lookup.data, strict=True))):
+        first, last, spans = get(axis, 1), get(axis, axis.size), _spans(axis)
+        left, width = get(spans, cell, 1), get(spans, cell, 2)
+        s = where(apply("lt", x, first), ZERO, where(apply("lt", last, x), ONE, (x - left) / width))
+        terms = [_horner(terms[k : k + 4], s, order) / width**order for k in range(0, len(terms), 4)]
+        terms = [where(between(x, first, last), term, ZERO) if order else term for term in terms]
+    return terms[0]
+
+
+def _horner(coefficients: Sequence[Expr], s: Expr, order: int) -> Expr:
+    """That derivative of a polynomial."""
+    value = ZERO
+    for power in reversed(range(order, len(coefficients))):
+        value = value * s + math.perm(power, order) * coefficients[power]
+    return value
+
+
+def _cell(x: Expr, axis: Expr) -> Expr:
+    count = axis.size - 1
+    if count <= _SCANNED:
+        return apply("add", ONE, *(apply("le", get(axis, k), x) for k in range(2, count + 1)))
+    cell = ONE
+    for bit in reversed(range((count - 1).bit_length())):
+        ahead = apply("min", cell + 2**bit, count)
+        cell = where(apply("le", get(axis, ahead), x), ahead, cell)
+    return cell
+
+
+@lru_cache(maxsize=64)  # look-ups in one table share its arrays
+def _spans(axis: Expr) -> Expr:
+    """A row for each cell: where it starts, and its width."""
+    k, which = indices((axis.size - 1, 2))
+    return tabulate([k, which], where(apply("eq", which, 1), get(axis, k), get(axis, k + 1) - get(axis, k)))
+
+
+@lru_cache(maxsize=64)
+def _cubics(axes: tuple[Expr, ...], values: Expr) -> Expr:
+    """Each cell's coefficients, for coordinates that run from 0 to 1 across it."""
+    rank = len(axes)
+    cells, powers = indices(tuple(axis.size - 1 for axis in axes)), indices((4,) * rank)
     # The twist is zero, so each corner carries its value and one slope an axis.
     carried = [(values, -1)] + [(_slopes(axes[k], values, k), k) for k in range(rank)]
     terms = []
     for (array, sloped), corner in itertools.product(carried, itertools.product((0, 1), repeat=rank)):
-        term = get(array, *(start + side for (start, _), side in zip(cells, corner, strict=True)))
-        for k, (_, basis) in enumerate(cells):
-            term = term * basis[corner[k], int(k == sloped)]
+        term = get(array, *(cell + side for cell, side in zip(cells, corner, strict=True)))
+        term = term * get(_spans(axes[sloped]), cells[sloped], 2) if sloped >= 0 else term
+        for k, side in enumerate(corner):
+            term = term * get(_HERMITE, side + 1, 1 + (k == sloped), powers[k])
         terms.append(term)
-    return apply("add", *terms)
-
-
-def _cell(x: Expr, axis: Expr, order: int) -> tuple[Expr, dict[tuple[int, int], Expr]]:
-    """Where the cell that holds `x` starts, and that derivative of each Hermite cubic there."""
-    cells = axis.shape[0] - 1
-    start = ONE
-    for bit in reversed(range((cells - 1).bit_length())):
-        ahead = apply("min", start + 2**bit, cells)
-        start = where(apply("le", get(axis, ahead), x), ahead, start)
-    first, last = get(axis, 1), get(axis, cells + 1)
-    width = get(axis, start + 1) - get(axis, start)
-    s = (apply("min", apply("max", x, first), last) - get(axis, start)) / width
-    basis = {}
-    for (side, is_slope), cubic in _HERMITE.items():
-        coefficients = list(cubic)
-        for _ in range(order):
-            coefficients = [power * c for power, c in enumerate(coefficients)][1:]
-        value = ZERO
-        for c in reversed(coefficients):
-            value = value * s + c
-        value = value * width ** (is_slope - order)
-        basis[side, is_slope] = where(between(x, first, last), value, ZERO) if order else value
-    return start, basis
+    return tabulate(cells + powers, apply("add", *terms))
 
 
 def _slopes(axis: Expr, values: Expr, along: int) -> Expr:

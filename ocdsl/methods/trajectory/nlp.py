@@ -188,6 +188,8 @@ class Solver:
 
         self.value, linear = self._affine(program.linear, height, 1 / self.rows.scale)
         self.jacobian, self.hessian = ca.MX(linear), ca.MX(width, width)
+        # IPOPT asks for row 0 by itself, and most blocks often have no part in it.
+        self.objective, self.gradient = self.value[0], self.jacobian[0, :]
         for block in program.blocks:
             if block.inputs.size and block.outputs.size:
                 self._include(block)
@@ -221,8 +223,14 @@ class Solver:
             pattern = ca.diagcat(*[function.sparsity_out(0)] * count)
             return ca.sparsity_cast(function.map(count)(*arguments), pattern)
 
-        self.value += ca.mtimes(scatter, ca.vec(element.value.map(count)(inputs)))
-        self.jacobian += ca.mtimes(scatter, ca.mtimes(diagonal(element.jacobian, inputs), gather))
+        outputs = ca.vec(element.value.map(count)(inputs))
+        slopes = ca.mtimes(diagonal(element.jacobian, inputs), gather)
+        self.value += ca.mtimes(scatter, outputs)
+        self.jacobian += ca.mtimes(scatter, slopes)
+        if not rows.all():
+            first = scatter[0, :]
+            self.objective += ca.mtimes(first, outputs)
+            self.gradient += ca.mtimes(first, slopes)
         self.hessian += ca.mtimes(gather.T, ca.mtimes(diagonal(element.hessian, inputs, weights), gather))
 
     @cached_property
@@ -232,7 +240,7 @@ class Solver:
         spread = sparse(np.append(0, self.kept), np.arange(count + 1), 1.0, (len(self.rows.start), count + 1))
         weights = ca.densify(ca.mtimes(spread, ca.vertcat(factor, multipliers)))
         (hessian,) = ca.substitute([ca.triu(self.hessian)], [self.weights], [weights])
-        gradient, jacobian = ca.densify(self.jacobian[0, :].T), self.jacobian[self.kept.tolist(), :]
+        gradient, jacobian = ca.densify(self.gradient.T), self.jacobian[self.kept.tolist(), :]
         settings = {
             # IPOPT does not read the values that come with the derivatives.
             "grad_f": ca.Function("gradient", inputs, [ca.MX(1, 1), gradient]),
@@ -244,7 +252,7 @@ class Solver:
             "show_eval_warnings": False,
             "ipopt": _options(self.effort),
         }
-        objective, rows = ca.densify(self.value[0]), ca.densify(take(self.value, self.kept))
+        objective, rows = ca.densify(self.objective), ca.densify(take(self.value, self.kept))
         problem = {"x": self.y, "p": self.origin, "f": objective, "g": rows}
         return ca.nlpsol("program", "ipopt", problem, settings)
 

@@ -14,6 +14,7 @@ from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.scaling import measured, rescaled
 from ocdsl.methods.trajectory.switches import with_switches
 from ocdsl.methods.trajectory.transcription import Attempt, Transcription
+from ocdsl.model.expr import postorder
 
 ROUGH = 1e-8  # IPOPT's tolerance while the scales are still guesses
 _WARM, TEPID = 1e-8, 1e-4  # first barrier parameters
@@ -27,7 +28,9 @@ class Search:
         self.tolerance = float(np.clip(1e-4 * tol, 1e-13, ROUGH))  # IPOPT's
         self.counts = {"programs": 0, "iterations": 0}
         self._tol, self._iterations, self._progress = tol, iterations, progress
-        self._misplacements, self._restarted, self.strict = 0, False, False
+        self._misplacements, self._restarted = 0, False
+        # A table often ends just where a state's bound lies, and has a kink there.
+        self.strict = any(e.op == "interp" for e in postorder(*problem.along_path))
 
     def begin(self, attempt: Attempt, guess: Path) -> Attempt:
         """Go on from this first solution, which came from this guess."""
