@@ -1,7 +1,7 @@
 """Where to start: the user's guess where there is one, and otherwise straight lines between the targets."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,15 +10,18 @@ import numpy as np
 from ocdsl.methods.trajectory.formulation import Formulation
 from ocdsl.methods.trajectory.mesh import USUAL_DEGREE, Flags, Mesh
 from ocdsl.methods.trajectory.nlp import at_rows
-from ocdsl.methods.trajectory.path import Path, node_places, tap_places
+from ocdsl.methods.trajectory.path import Duals, Path, node_places, tap_places
 from ocdsl.methods.trajectory.scaling import Scales, first_sizes, measured
 from ocdsl.methods.trajectory.simulation import driven
 from ocdsl.methods.trajectory.timeline import first_variables
+from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, unflatten
 from ocdsl.model.graph import NAN
+from ocdsl.results.solution import Solution
 
 _DRAWS = 30  # at most, to find a start at which everything is defined
+_TIMES_AN_INTERVAL, _MOST_INTERVALS = 6, 200  # of a mesh made from an earlier solution
 
 
 class _Start(NamedTuple):
@@ -51,6 +54,72 @@ def starts(problem: Formulation, steps: int) -> Iterator[tuple[Path, Scales]]:
         if simulated and is_defined(other := _consistent(driven(path))):
             path = other
         yield path, measured(path, scale, scale)
+
+
+def resumed(problem: Formulation, steps: int, earlier: Solution) -> tuple[Path, Scales]:
+    """An earlier solution, stretched over this horizon, and the usual guess for whatever it lacks."""
+    model = problem.model
+    known = {**earlier.lets, **earlier.trajectory}
+    variables = [variable.symbol for variable in model.variables]
+    if not any(s.name in known for s in model.x + model.u) and not any(
+        s.name in earlier.variables for s in variables
+    ):
+        names = ", ".join([*earlier.trajectory, *earlier.variables])
+        raise ProblemError(f"the solution to start from shares no quantity with this problem: it has {names}")
+
+    path, guessed = _straight(problem, _first_mesh(problem, steps), 1)
+    path = _shifted(path, _nudge(path, first_sizes(path), np.random.default_rng(0)) * ~guessed)
+    values = _matched(problem.constants, {name: v[None] for name, v in earlier.variables.items()}, 1)[0]
+    constants = np.where(np.isfinite(values), values, path.constants)
+    path = _timed(
+        replace(path, constants=np.clip(constants, problem.lower[problem.c], problem.upper[problem.c]))
+    )
+    path = _consistent(_following(path, earlier, known))
+    scale = first_sizes(path)
+    return path, measured(path, scale, scale)
+
+
+def _following(path: Path, earlier: Solution, known: Mapping[str, Array]) -> Path:
+    """With the earlier states, controls and costates, each at the same fraction of its horizon."""
+    problem, model, t = path.problem, path.problem.model, earlier.t
+    if not (len(t) and np.isfinite(t).all()):
+        return path
+    t = path.times[0] + path.duration * (t - t[0]) / (t[-1] - t[0] or 1)
+    if not problem.discrete and len(t) > 2 and np.ptp(np.diff(t)) > 1e-3 * np.diff(t).mean():
+        # Uneven times show where the earlier solution needed a fine mesh.
+        count = np.clip(len(t) // _TIMES_AN_INTERVAL, len(path.mesh), _MOST_INTERVALS)
+        edges = np.interp(np.linspace(0, len(t) - 1, count + 1), np.arange(len(t)), t)
+        path = path.on(path.mesh.with_edges(np.interp(edges, path.times, np.arange(len(path.times)))))
+    mesh = path.mesh
+
+    def read(symbols: list[Expr], source: Mapping[str, Array], times: Array, otherwise: Array) -> Array:
+        columns = [np.interp(times, t, column) for column in _matched(symbols, source, len(t)).T]
+        values = np.reshape(columns, otherwise.shape[::-1]).T
+        return np.where(np.isfinite(values), values, otherwise)
+
+    points = np.empty(len(path.x))  # just inside their stages, so on the right side of a jump
+    points[mesh.start_points] = mesh.inner_position(np.arange(len(mesh)), np.zeros(len(mesh)))
+    points[mesh.node_points] = mesh.inner_position(mesh.intervals, mesh.tau)
+    times = path.time(points)
+    x = np.clip(read(model.x, known, times, path.x), problem.lower[problem.x], problem.upper[problem.x])
+    u = np.clip(
+        read(model.u, known, path.z[:, -2], path.u), problem.lower[problem.u], problem.upper[problem.u]
+    )
+    none = np.zeros((len(u), problem.nx))
+    costates = read(model.x, earlier.costate, times[mesh.node_points], none)
+    duals = Duals(costates, np.zeros((len(u), len(problem.mixed))), none, np.eye(1, len(path.ends))[0])
+    return replace(path, x=x, u=u, duals=duals if costates.any() else None)
+
+
+def _matched(symbols: list[Expr], source: Mapping[str, Array], count: int) -> Array:
+    """Flat rows of the symbols' values, with NaN for one that is missing or has another shape."""
+    parts = [
+        source[s.name].reshape(count, s.size)
+        if np.shape(source.get(s.name, 0.0)) == (count, *s.shape)
+        else np.full((count, s.size), np.nan)
+        for s in symbols
+    ]
+    return np.hstack([np.zeros((count, 0)), *parts])
 
 
 def _nudge(path: Path, scale: Array, rng: np.random.Generator) -> Array:
@@ -95,12 +164,15 @@ def _straight(problem: Formulation, mesh: Mesh, longer: float) -> tuple[Path, Fl
         (len(mesh.point_positions), 1),
     )
     path = Path(problem, mesh, times, x, np.tile(neutral[problem.u], (len(mesh.intervals), 1)), constants)
-    path = _towards_targets(_with_guesses(path)[0])
-    at = model.at(unflatten(problem.constants, path.constants))
-    if (np.diff(allowed := flatten(at, line.events)) > 0).all():  # the variables' bounds may have bitten
-        path = replace(path, times=allowed)
-    path, guessed = _with_guesses(path)
+    path, guessed = _with_guesses(_timed(_towards_targets(_with_guesses(path)[0])))
     return _consistent(path), guessed
+
+
+def _timed(path: Path) -> Path:
+    """With the events where its variables put them, if that keeps their order."""
+    problem = path.problem
+    times = flatten(problem.model.at(unflatten(problem.constants, path.constants)), problem.timeline.events)
+    return replace(path, times=times) if (np.diff(times) > 0).all() else path
 
 
 def _with_guesses(path: Path) -> tuple[Path, Flags]:

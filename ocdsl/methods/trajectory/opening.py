@@ -3,7 +3,7 @@
 import numpy as np
 
 from ocdsl.methods.trajectory import failures
-from ocdsl.methods.trajectory.guess import is_defined, starts
+from ocdsl.methods.trajectory.guess import is_defined, resumed, starts
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.methods.trajectory.search import ROUGH, TEPID, Search
@@ -12,6 +12,13 @@ from ocdsl.results.solution import Solution, SolveError
 
 
 def first_solution(search: Search, steps: int, earlier: Solution | None) -> Attempt:
+    if earlier is not None:
+        guess, search.scales = resumed(search.problem, steps, earlier)
+        if is_defined(guess):
+            search.strict = _ends_at_a_bound(guess, search.scales)
+            attempt = search.solve(guess, ROUGH, TEPID if guess.duals else None)
+            if attempt.usable and attempt.path.duration > 1e-6 * guess.duration:
+                return search.begin(attempt, guess)
     errors: list[SolveError] = []
     found: list[tuple[Attempt, Path]] = []
     for guess, scales in starts(search.problem, steps):
