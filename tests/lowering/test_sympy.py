@@ -5,7 +5,8 @@ import pytest
 import sympy as sp
 
 import ocdsl
-from ocdsl.lowering.sympy import Lowering, cases, standard
+from ocdsl.lowering.held import standard
+from ocdsl.lowering.sympy import Lowering, cases
 from ocdsl.model.calculus import partial
 from ocdsl.model.graph import const, get, index, substitute
 

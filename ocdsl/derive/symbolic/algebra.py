@@ -6,7 +6,7 @@ from functools import reduce
 
 import sympy as sp
 
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 
 _MOST_TERMS = 120
 _MOST_DEGREE = 16

@@ -8,7 +8,8 @@ from ocdsl.derive.symbolic.notation import Applied, Expectation, Minimum, Word
 from ocdsl.derive.symbolic.page import Page, joined, written
 from ocdsl.derive.symbolic.programme import Programme, admit_additive, write_law
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import FEW, Sym, Where
+from ocdsl.lowering.held import Sym, Where
+from ocdsl.lowering.sympy import FEW
 from ocdsl.model.calculus import degree, partial
 from ocdsl.model.expr import Expr
 from ocdsl.model.functionals import functionals

@@ -11,7 +11,7 @@ from ocdsl.derive.structure import cost
 from ocdsl.derive.symbolic.algebra import tidy
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model.arrays import broadcast, entries
 from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.expr import Expr

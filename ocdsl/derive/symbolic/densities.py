@@ -9,7 +9,7 @@ from ocdsl.derive.symbolic.notation import Applied, Partial, equation
 from ocdsl.derive.symbolic.page import Page, joined, written
 from ocdsl.derive.symbolic.programme import write_law, write_seam, write_start
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model.expr import Expr
 from ocdsl.model.functionals import INSTANTS, functionals
 from ocdsl.model.graph import get, indices, substitute

@@ -14,7 +14,7 @@ from ocdsl.derive.symbolic.latex import Latex
 from ocdsl.derive.symbolic.notation import Partial, equation
 from ocdsl.derive.symbolic.page import Formula, Section
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym, standard
+from ocdsl.lowering.held import Sym, standard
 
 
 class Derivation:

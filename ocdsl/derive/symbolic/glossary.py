@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import sympy as sp
 
 from ocdsl.derive.symbolic.page import Formula, Page, Section, joined, written
-from ocdsl.lowering.sympy import Datum, Sym
+from ocdsl.lowering.held import Sym
+from ocdsl.lowering.sympy import Datum
 from ocdsl.model.graph import get, indices
 
 _MOST_LISTED = 24  # entries of an array that is shown in full

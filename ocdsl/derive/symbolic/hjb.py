@@ -14,7 +14,7 @@ from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.programme import Programme, Unknown, admit_additive
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.derive.temperature import LinearlySolvable, linearly_solvable
-from ocdsl.lowering.sympy import Least, Sym
+from ocdsl.lowering.held import Least, Sym
 from ocdsl.model.arrays import inner
 from ocdsl.model.calculus import partial
 from ocdsl.model.graph import ZERO, apply, get, substitute, symbol

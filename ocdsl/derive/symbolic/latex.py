@@ -9,7 +9,8 @@ import sympy as sp
 from ocdsl.derive.symbolic.names import GREEK, Names, Slope
 from ocdsl.derive.symbolic.notation import Notation
 from ocdsl.derive.symbolic.text import ATOM, CHOICE, POWER, PRODUCT, Text, Typeset
-from ocdsl.lowering.sympy import Extreme, Range, Sym, Where
+from ocdsl.lowering.held import Extreme, Sym, Where
+from ocdsl.lowering.sympy import Range
 
 _COMMANDS = {c: f"\\{word} " for c, word in GREEK.items()} | {"_": r"\_", "ℋ": r"\mathcal{H}"}
 

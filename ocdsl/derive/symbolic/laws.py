@@ -11,7 +11,7 @@ from ocdsl.derive.symbolic.algebra import combination, neat, size, tidy
 from ocdsl.derive.symbolic.notation import Wrap
 from ocdsl.derive.symbolic.page import Words
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Clip, Greatest, Least, Magnitude, Sym, Where
+from ocdsl.lowering.held import Clip, Greatest, Least, Magnitude, Sym, Where
 
 _ONE = sp.S.One
 

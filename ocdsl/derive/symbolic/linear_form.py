@@ -13,7 +13,7 @@ from ocdsl.derive.symbolic.matrices import plus, times, trace, turned
 from ocdsl.derive.symbolic.notation import Row
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.programme import Programme
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model.arrays import diag, entries
 from ocdsl.model.calculus import derivative, partial
 from ocdsl.model.expr import Expr

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import sympy as sp
 
 from ocdsl.derive.symbolic.algebra import inverse
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 
 
 def times(*factors: Sym) -> Sym:

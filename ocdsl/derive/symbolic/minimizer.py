@@ -12,7 +12,8 @@ from ocdsl.derive.symbolic.laws import Element, Law, law
 from ocdsl.derive.symbolic.notation import ArgMin, Choice, Member, Optimal, Partial, equation
 from ocdsl.derive.symbolic.page import Page, Words, listed
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import FEW, Least, Range, Sym, Where
+from ocdsl.lowering.held import Least, Sym, Where
+from ocdsl.lowering.sympy import FEW, Range
 from ocdsl.model.arrays import broadcast, entries, inner, matmul, solve
 from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.conditions import Relation, relations

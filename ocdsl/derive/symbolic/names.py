@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model.expr import Expr
 from ocdsl.model.model import Model
 

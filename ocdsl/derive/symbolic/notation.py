@@ -2,7 +2,7 @@
 
 import sympy as sp
 
-from ocdsl.lowering.sympy import Held, Sym
+from ocdsl.lowering.held import Held, Sym
 
 
 class Notation(Held):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from ocdsl.lowering.sympy import Sym, Where
+from ocdsl.lowering.held import Sym, Where
 from ocdsl.model.expr import UNARY, Array
 
 _MOST_TERMS = 20_000

@@ -9,7 +9,8 @@ import sympy as sp
 from ocdsl.derive.symbolic.algebra import tidy
 from ocdsl.derive.symbolic.notation import Choice, Integers, Interval, Member, Row, Word, equation
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Range, Sym, Where, truth
+from ocdsl.lowering.held import Sym, Where
+from ocdsl.lowering.sympy import Range, truth
 from ocdsl.model.arrays import entries
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Expr

@@ -12,7 +12,8 @@ from ocdsl.derive.symbolic.minimizer import Minimizer, has_steps, stationary
 from ocdsl.derive.symbolic.notation import Rate, equation
 from ocdsl.derive.symbolic.page import Page, Words, joined
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym, truth
+from ocdsl.lowering.held import Sym
+from ocdsl.lowering.sympy import truth
 from ocdsl.model.arrays import inner
 from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Expr

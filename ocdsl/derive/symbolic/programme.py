@@ -10,7 +10,7 @@ from ocdsl.derive.structure import Feature, Unfit, admit
 from ocdsl.derive.symbolic.notation import After, Applied, Before, Drawn, Expectation, Minimum, Word, equation
 from ocdsl.derive.symbolic.page import Page, Words, joined, written
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model.calculus import degree, partial
 from ocdsl.model.expr import Expr, postorder
 from ocdsl.model.functionals import INSTANTS, Cost, discounted, functionals

@@ -12,7 +12,7 @@ from ocdsl.derive.symbolic.linear_form import LinearForm, Quadratic
 from ocdsl.derive.symbolic.matrices import in_full, minus, plus, times, trace, turned
 from ocdsl.derive.symbolic.notation import After, Applied, Before, Optimal, Rate, equation
 from ocdsl.derive.symbolic.page import Page
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model import flat
 from ocdsl.model.expr import Expr
 from ocdsl.model.graph import apply

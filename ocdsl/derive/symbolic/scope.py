@@ -14,7 +14,8 @@ from ocdsl.derive.symbolic.algebra import expanded, is_small, size
 from ocdsl.derive.symbolic.names import Moment, Names, declared
 from ocdsl.derive.symbolic.numeric import evaluated
 from ocdsl.derive.symbolic.text import Text
-from ocdsl.lowering.sympy import FEW, Lowering, Range, Sym, cases, truth
+from ocdsl.lowering.held import Sym
+from ocdsl.lowering.sympy import FEW, Lowering, Range, cases, truth
 from ocdsl.model import calculus
 from ocdsl.model.arrays import entries
 from ocdsl.model.expr import Array, Expr, Shape

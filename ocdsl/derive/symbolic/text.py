@@ -9,7 +9,8 @@ import sympy as sp
 
 from ocdsl.derive.symbolic.names import Moment, Names, Slope
 from ocdsl.derive.symbolic.notation import After, Before, Notation, Optimal, Partial, Word
-from ocdsl.lowering.sympy import Clip, Extreme, Greatest, Least, Magnitude, Modulo, Range, Sym, Where
+from ocdsl.lowering.held import Clip, Extreme, Greatest, Least, Magnitude, Modulo, Sym, Where
+from ocdsl.lowering.sympy import Range
 
 CHOICE, OR, AND, NOT, RELATION, SUM, PRODUCT, POWER, ATOM = range(9)  # how tightly each binds
 Typeset = tuple[str, int]

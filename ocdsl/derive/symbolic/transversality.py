@@ -14,7 +14,7 @@ from ocdsl.derive.symbolic.minimizer import at_bounds
 from ocdsl.derive.symbolic.notation import After, Before, Integral, Limit, Partial, Total, equation
 from ocdsl.derive.symbolic.page import Page, joined
 from ocdsl.derive.symbolic.pmp import Principle, write_constraint
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model.arrays import broadcast, inner
 from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Expr

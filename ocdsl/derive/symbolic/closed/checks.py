@@ -7,7 +7,7 @@ import numpy as np
 import sympy as sp
 
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 
 
 def agree(scope: Scope, pairs: list[tuple[Sym, Sym]], fixed: Mapping[Sym, float] | None = None) -> bool:

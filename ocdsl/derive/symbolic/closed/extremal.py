@@ -11,7 +11,7 @@ from ocdsl.derive.symbolic.minimizer import has_steps
 from ocdsl.derive.symbolic.notation import Applied, Optimal
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.pmp import Principle
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model import flat
 
 _MOST_STATES = 8

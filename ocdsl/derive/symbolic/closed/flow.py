@@ -6,7 +6,7 @@ import sympy as sp
 
 from ocdsl.derive.symbolic.algebra import expanded, factored, inverse, is_small
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 
 _MOST_COUPLED = 6
 _MOST_SYMBOLS = 5

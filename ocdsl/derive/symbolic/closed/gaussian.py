@@ -12,7 +12,7 @@ from ocdsl.derive.symbolic.generator import Covariance
 from ocdsl.derive.symbolic.notation import Root
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.scope import Scope
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 from ocdsl.model import flat
 from ocdsl.model.expr import Expr
 from ocdsl.model.model import State

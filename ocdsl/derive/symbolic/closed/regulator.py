@@ -12,7 +12,7 @@ from ocdsl.derive.symbolic.linear_form import Quadratic
 from ocdsl.derive.symbolic.notation import Applied, Optimal
 from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.riccati import Regulator
-from ocdsl.lowering.sympy import Sym
+from ocdsl.lowering.held import Sym
 
 _MOST_STEPS = 4
 _LONGEST = 150
