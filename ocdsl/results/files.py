@@ -16,7 +16,7 @@ import numpy as np
 
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
-from ocdsl.results.solution import Solution, StateFunction
+from ocdsl.results.solution import Deferred, Solution, StateFunction
 
 FORMAT_VERSION = 1
 
@@ -111,6 +111,8 @@ def _write_npz(solution: Solution, file: IO[bytes]) -> None:
         if isinstance(value, np.ndarray | np.generic):
             arrays[path] = value
             return {"array": path}
+        if isinstance(value, Deferred):
+            return stored(value.function, path)
         if isinstance(value, StateFunction):
             return {"function": value.kind, "fields": stored(_fields(value), path)}
         if isinstance(value, Mapping):

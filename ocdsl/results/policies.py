@@ -1,4 +1,4 @@
-"""The feedback and the value of a linear-quadratic problem."""
+"""Feedback laws and values, as arrays that can be saved."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -71,6 +71,25 @@ class AffineFeedback(Schedule, StateFunction):
 
     def __call__(self, t: Array, x: Array) -> Array:
         return self.applied(t, self.lifted(x))
+
+
+@dataclass(frozen=True, eq=False)
+class PathFeedback(Schedule, StateFunction):
+    """A path's control, plus a gain on the departure from its state, cut off at the bounds."""
+
+    kind: ClassVar[str] = "path_feedback"
+    path: Array  # at (panel, node), the states and the controls as a column
+    lower: Array
+    upper: Array
+    obstacle: str  # why some gains are NaN
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        on_path = replace(self, matrices=self.path).applied(t, np.ones((len(t), 1)))
+        count = x.shape[1]
+        correction = self.applied(t, x - on_path[:, :count])
+        if self.obstacle and np.isnan(correction[np.isfinite(x).all(axis=1)]).any():
+            raise ProblemError(f"{self.obstacle}. A controller, which plans anew, needs no gain")
+        return np.clip(on_path[:, count:] + correction, self.lower, self.upper)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,6 +28,23 @@ class StateFunction(ABC):
     @abstractmethod
     def __call__(self, t: Array, x: Array) -> Array:
         """At a batch of times, of shape (n,), and of flat states, of shape (n, states)."""
+
+
+class Deferred(StateFunction):
+    """One that is worked out when it is first called, saved or copied."""
+
+    def __init__(self, make: Callable[[], StateFunction]) -> None:
+        self._make = make
+
+    @cached_property
+    def function(self) -> StateFunction:
+        return self._make()
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        return self.function(t, x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy, (self.function,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
