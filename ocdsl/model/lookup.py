@@ -21,10 +21,10 @@ def interp(point: Sequence[Expr], axes: Sequence[Expr], values: Expr) -> Expr:
 
 def expanded(lookup: Expr) -> Expr:
     """An `interp` node as a search and a cubic. Every back end evaluates it this way."""
-    rank, values = len(lookup.data), lookup.args[-1]
-    point, axes = lookup.args[:rank], lookup.args[rank:-1]
+    rank = len(lookup.data)
+    point, (*axes, values) = lookup.args[:rank], map(_packed, lookup.args[rank:])
     cells = [_cell(x, axis) for x, axis in zip(point, axes, strict=True)]
-    cubics = _cubics(axes, values)
+    cubics = _cubics(tuple(axes), values)
     terms = [get(cubics, *cells, *powers) for powers in itertools.product((1, 2, 3, 4), repeat=rank)]
     for x, axis, cell, order in reversed(list(zip(point, axes, cells, lookup.data, strict=True))):
         first, last, spans = get(axis, 1), get(axis, axis.size), _spans(axis)
@@ -33,6 +33,14 @@ def expanded(lookup: Expr) -> Expr:
         terms = [_horner(terms[k : k + 4], s, order) / width**order for k in range(0, len(terms), 4)]
         terms = [where(between(x, first, last), term, ZERO) if order else term for term in terms]
     return terms[0]
+
+
+@lru_cache(maxsize=64)
+def _packed(array: Expr) -> Expr:
+    """Written-out numbers as a table, so that the formulas over them are not written out too."""
+    if array.op != "stack" or any(entry.op != "const" for entry in array.args):
+        return array
+    return table(np.array([float(entry.data) for entry in array.args]).reshape(array.shape))
 
 
 def _horner(coefficients: Sequence[Expr], s: Expr, order: int) -> Expr:

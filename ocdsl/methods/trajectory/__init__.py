@@ -1,9 +1,10 @@
 """Methods that find one optimal path of a deterministic problem."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ocdsl.methods.method import Method, Run, option
 from ocdsl.methods.trajectory.fit import fit
+from ocdsl.methods.trajectory.rewrites import solve_rewritten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
 
@@ -18,7 +19,12 @@ class DirectOptions:
 def _solve_direct(model: Model, options: DirectOptions, run: Run) -> Solution:
     from ocdsl.methods.trajectory.direct import solve
 
-    return solve(model, options, run)
+    def solve_plain(plain: Model, start: Solution | None) -> Solution:
+        return solve(plain, options, replace(run, start=start or run.start))
+
+    return solve_rewritten(model, solve_plain, options.tol)
 
 
-DIRECT = Method("direct", "deterministic problems, by collocation", DirectOptions, fit, _solve_direct)
+DIRECT = Method(
+    "direct", "deterministic problems, by collocation", DirectOptions, fit, _solve_direct, warm_starts=True
+)

@@ -11,6 +11,8 @@ from ocdsl.methods.method import Run
 from ocdsl.methods.trajectory import failures
 from ocdsl.methods.trajectory.accuracy import Accuracy, assess
 from ocdsl.methods.trajectory.answer import by_name, controls, costates, last_iterate
+from ocdsl.methods.trajectory.evidence import hamiltonian_evidence, locality
+from ocdsl.methods.trajectory.feedback.neighbouring import neighbouring_feedback
 from ocdsl.methods.trajectory.formulation import Formulation
 from ocdsl.methods.trajectory.interrupts import interruptible
 from ocdsl.methods.trajectory.opening import first_solution
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from ocdsl.methods.trajectory import DirectOptions
 
 _MOST_ROUNDS = 30
+_NEARLY = 100  # a path that misses by less has its mesh mended and enriched in one step
+_ENRICHMENT = 4  # the least by which that cuts an interval's error
 _PATIENCE = 8  # rounds in which the worst error must fall tenfold
 _MOST_NODES, _MOST_UNKNOWNS = 20_000, 1_000_000
 
@@ -62,7 +66,7 @@ def _solve_steps(search: Search, rough: Attempt, tol: float) -> Optimum:
 
 def _refine(search: Search, attempt: Attempt, tol: float) -> Optimum:
     simulator = Simulator(search.problem, tol)
-    reference: Path | None = None  # the last path that passed its own checks
+    reference: Path | None = None  # the last path whose objective passed its own checks
     worst: list[float] = []
     for _ in range(_MOST_ROUNDS):
         if reference is None and not attempt.path.mesh.pins.any():
@@ -84,12 +88,14 @@ def _refine(search: Search, attempt: Attempt, tol: float) -> Optimum:
                 attempt, reference = rival, None
                 continue
 
-        if excess.max() <= 1:
-            reference, mesh = path, enriched(path.mesh)
+        if excess.max() > 1 and lacks_an_arc(path, accuracy, tol, size):
+            reference, mesh = None, refined(path, search.scales, excess).unpinned()
+        elif excess.max() <= 1 or (
+            reference is None and excess.max() <= _NEARLY and accuracy.error < tol * size
+        ):
+            reference, mesh = path, enriched(refined(path, search.scales, excess / _ENRICHMENT))
         else:
             mesh = refined(path, search.scales, excess)
-            if lacks_an_arc(path, accuracy, tol, size):
-                reference, mesh = None, mesh.unpinned()
         worst.append(excess.max())
         stuck = len(worst) > _PATIENCE and min(worst[-_PATIENCE:]) > max(1, min(worst[:-_PATIENCE]) / 10)
         if stuck or mesh.degrees.sum() > min(_MOST_NODES, _MOST_UNKNOWNS / max(1, search.problem.u.stop)):
@@ -116,7 +122,9 @@ def _answer(search: Search, path: Path, coarser: Path, error: float, evidence: d
         last_iterate(path),
         error=error + 10 * search.tolerance * scales.objective,
         control_error=by_name(model.u, 2 * change + 1e4 * search.tolerance * scales.z[problem.u]),
+        notes=(locality(model),),
         costate=by_name(model.x, costates(path, search.hamiltonian)),
-        diagnostics=evidence | search.counts,
+        diagnostics=evidence | hamiltonian_evidence(path, search.hamiltonian, scales) | search.counts,
     )
-    return Optimum(solution, path, search)
+    found = Optimum(solution, path, search)
+    return replace(found, solution=replace(solution, feedback=neighbouring_feedback(found)))

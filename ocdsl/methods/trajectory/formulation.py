@@ -191,6 +191,17 @@ class Formulation:
         rows, columns = np.array(ca.jacobian_sparsity(slopes, u).get_triplet(), np.intp)
         return np.logical_not(np.bincount(rows[rows == columns], minlength=self.nu))
 
+    @cached_property
+    def feedthrough(self) -> Element | None:
+        """H_ux·f_u for each affine control, from `z` and the weights of the flows. None if all are zero."""
+        if not self.affine.any():
+            return None
+        flows, x, u = self.point.outputs[: self.nx + self.nq, 0], self.z[self.x, 0], self.z[self.u, 0]
+        weights = ca.SX.sym("weights", flows.numel())
+        mixed = ca.jacobian(ca.gradient(ca.dot(weights, flows), u), x)
+        values = ca.sum2(mixed * ca.jacobian(flows[self.x, 0], u).T) * ca.DM(self.affine.astype(float))
+        return None if values.is_zero() else Element(ca.vertcat(self.z, weights), values)
+
 
 def _named(symbols: Sequence[Expr], column: ca.SX) -> dict[Expr, ca.SX]:
     ends = np.cumsum([s.size for s in symbols]).tolist()

@@ -6,7 +6,7 @@ program is ready in milliseconds.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import casadi as ca
@@ -21,13 +21,18 @@ _CONVERGED = ("Solve_Succeeded", "Solved_To_Acceptable_Level", "Feasible_Point_F
 _STALLED = ("Search_Direction_Becomes_Too_Small", "Restoration_Failed", "Error_In_Step_Computation")
 
 
+@lru_cache(maxsize=64)
+def _mapped(function: ca.Function, count: int) -> ca.Function:
+    return function.map(count)
+
+
 def at_rows(function: ca.Function, *arguments: Array) -> list[Array]:
     """The nonzeros of each output, for each row of the arguments."""
     count = len(arguments[0])
     inputs = [np.ascontiguousarray(argument, dtype=float) for argument in arguments]
     outputs = [np.zeros((count, function.nnz_out(k))) for k in range(function.n_out())]
     if count:
-        buffer, call = function.map(count).buffer()
+        buffer, call = _mapped(function, count).buffer()
         for arrays, attach in ((inputs, buffer.set_arg), (outputs, buffer.set_res)):
             for k, array in enumerate(arrays):
                 attach(k, array.data)
@@ -159,7 +164,8 @@ def _options(effort: Effort) -> dict[str, Any]:
         "acceptable_constr_viol_tol": 100 * tolerance,
         "acceptable_iter": 5,
         "bound_relax_factor": 0 if effort.strict else min(tolerance, 1e-10),
-        "mu_strategy": "monotone" if barrier is None else "adaptive",
+        "mu_strategy": "adaptive",
+        "mu_max": 1e-2 if barrier is None else 1e3 * barrier,
         "mu_min": tolerance / 1000,
         "diverging_iterates_tol": 1e15,
         "mumps_pivot_order": 6,  # QAMD, which sets dense rows aside: a free time touches every row
@@ -185,6 +191,9 @@ class Solver:
         height, width = len(self.rows.start), len(self.free)
         self.y, self.origin = ca.MX.sym("y", width), ca.MX.sym("origin", len(self.unknowns.start))
         self.weights = ca.MX.sym("weights", height)
+        shape = (len(self.unknowns.start), width)
+        self._spread = sparse(self.free, np.arange(width), self.unknowns.scale[self.free], shape)
+        self._values = self.origin + ca.mtimes(self._spread, self.y)
 
         self.value, linear = self._affine(program.linear, height, 1 / self.rows.scale)
         self.jacobian, self.hessian = ca.MX(linear), ca.MX(width, width)
@@ -203,12 +212,8 @@ class Solver:
     def _affine(self, entries: Entries, height: int, factors: Array) -> tuple[ca.MX, ca.DM]:
         """A map of the unknowns with its rows multiplied by `factors`: its value, and its Jacobian in y."""
         rows, columns, values = entries.arrays()
-        values = values * factors[rows]
-        whole = sparse(rows, columns, values, (height, len(self.unknowns.start)))
-        scale = np.where(self.unknowns.lower < self.unknowns.upper, self.unknowns.scale, 0)
-        among_free = np.searchsorted(self.free, columns)
-        slope = sparse(rows, among_free, values * scale[columns], (height, len(self.free)))
-        return ca.densify(ca.mtimes(slope, self.y) + ca.mtimes(whole, self.origin)), slope
+        matrix = sparse(rows, columns, values * factors[rows], (height, len(self.unknowns.start)))
+        return ca.densify(ca.mtimes(matrix, self._values)), ca.mtimes(matrix, self._spread)
 
     def _include(self, block: Block) -> None:
         element, count = block.element, len(block.inputs)
@@ -220,10 +225,10 @@ class Solver:
         weights = ca.reshape(ca.densify(ca.mtimes(scatter.T, self.weights)), -1, count)
 
         def diagonal(function: ca.Function, *arguments: ca.MX) -> ca.MX:
-            pattern = ca.diagcat(*[function.sparsity_out(0)] * count)
-            return ca.sparsity_cast(function.map(count)(*arguments), pattern)
+            pattern = ca.kron(ca.Sparsity.diag(count), function.sparsity_out(0))
+            return ca.sparsity_cast(_mapped(function, count)(*arguments), pattern)
 
-        outputs = ca.vec(element.value.map(count)(inputs))
+        outputs = ca.vec(_mapped(element.value, count)(inputs))
         slopes = ca.mtimes(diagonal(element.jacobian, inputs), gather)
         self.value += ca.mtimes(scatter, outputs)
         self.jacobian += ca.mtimes(scatter, slopes)
@@ -276,7 +281,9 @@ class Solver:
             given |= {"lam_g0": weights[self.kept], "lam_x0": np.where(reached, -np.nan_to_num(slopes), 0)}
         with quietly():
             found = self._ipopt(p=origin, **given)
-        return self._result(origin, levels, given, {key: value.full().ravel() for key, value in found.items()})
+        return self._result(
+            origin, levels, given, {key: value.full().ravel() for key, value in found.items()}
+        )
 
     def _bounds(self, origin: Array) -> dict[str, Array]:
         unknowns, rows = self.unknowns, self.rows
@@ -296,7 +303,9 @@ class Solver:
         outside = np.maximum(rows.lower / rows.scale - levels, levels - rows.upper / rows.scale)
         return np.append(0, np.maximum(0, outside[1:]))
 
-    def _result(self, origin: Array, levels: Array, bounds: dict[str, Array], found: dict[str, Array]) -> Result:
+    def _result(
+        self, origin: Array, levels: Array, bounds: dict[str, Array], found: dict[str, Array]
+    ) -> Result:
         unknowns, rows, unit = self.unknowns, self.rows, self.rows.scale[0]
         values, bound_multipliers = origin.copy(), np.zeros(len(origin))
         values[self.free] += found["x"] * unknowns.scale[self.free]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.method import Progress
-from ocdsl.methods.trajectory import failures
+from ocdsl.methods.trajectory import chatter, failures
 from ocdsl.methods.trajectory.formulation import Formulation
 from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
 from ocdsl.methods.trajectory.mesh import Mesh
@@ -65,12 +65,10 @@ class Search:
         """With edges that move to where the controls jump, if there are jumps and that works."""
         if self._misplacements == _MISPLACEMENTS:
             return attempt
-        if (
-            attempt.converged
-            and attempt.result.gap > 1e-5 * self.scales.objective
-            and with_switches(attempt.path)
-        ):
-            # Under a scale that proved too large, the barrier still holds the controls off their bounds.
+        # Under a scale that proved too large, the barrier still holds the controls off their bounds. And the
+        # first solution had no costates by which to price chatter.
+        blur = attempt.result.gap + chatter.false_profit(attempt.path) * (attempt.program.start.duals is None)
+        if attempt.converged and blur > 1e-5 * self.scales.objective and with_switches(attempt.path):
             attempt = self.next(attempt.path, attempt.path.mesh, patient=False)
         if (mesh := with_switches(attempt.path)) is None:
             return attempt

@@ -7,13 +7,11 @@ import casadi as ca
 import numpy as np
 
 from ocdsl.lowering.casadi import Integers
+from ocdsl.methods.trajectory import chatter
 from ocdsl.methods.trajectory.nlp import Block, Effort, Element, Program, Result
 from ocdsl.methods.trajectory.path import Duals, Path, node_places, tap_places
 from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.model.expr import Array
-
-_SMOOTHING = 1e-3  # the price of a control's highest modes, relative to the objective
-_STEADYING = 1.0  # the same, for any control, when a coarse mesh has let it run wild
 
 
 @dataclass(frozen=True)
@@ -177,23 +175,14 @@ class Transcription:
         self.constraint_of_row |= dict(zip(rows.tolist(), pure[which].tolist(), strict=True))
 
     def _add_smoothing(self, steadied: bool) -> None:
-        """Price the two highest modes of a control that has no curvature of its own, or with `steadied` any.
-
-        Such a control would chatter on a singular arc, to profit from the quadrature's error. The price
-        vanishes as the mesh resolves the control, and what is left of it counts as error.
-        """
-        problem, mesh = self.problem, self.mesh
-        prices = np.where(problem.affine, _SMOOTHING, _STEADYING if steadied else 0)
-        rough = (prices > 0) & (mesh.pins == 0) & (mesh.degrees[:, None] > 2)
-        self.roughness = block = self.program.use(_square(), 2 * int(rough.sum()))
+        prices = chatter.prices(self.start, self.scales, steadied)
+        self.roughness = block = self.program.use(_square(), 2 * int(np.count_nonzero(prices)))
         block.scatter.add(self.end_rows[0], block.outputs, self.scales.objective)
         inputs = block.inputs.reshape(-1, 2, 1)
-        share = self.start.lengths / (self.start.duration or 1)
-        for scheme, intervals, nodes, _ in mesh.groups():
-            k, control = np.nonzero(rough[intervals])
-            factors = np.sqrt(prices[control] * share[intervals[k]]) / self.scales.z[problem.u][control]
-            columns = self.u[nodes[k], control[:, None]][:, None]
-            block.gather.add(inputs[: len(k)], columns, factors[:, None, None] * scheme.node_modes[-2:])
+        for scheme, intervals, nodes, _ in self.mesh.groups():
+            k, control = np.nonzero(prices[intervals])
+            factors = np.sqrt(prices[intervals[k], control])[:, None, None] * scheme.node_modes[-2:]
+            block.gather.add(inputs[: len(k)], self.u[nodes[k], control[:, None]][:, None], factors)
             inputs = inputs[len(k) :]
 
     def _path(self, result: Result) -> Path:
