@@ -52,6 +52,21 @@ def parse(text):
             "unbounded",
             "'T'",
         ),
+        (
+            "time t in [0, 1]; state x = 1, v = 0; control u; x' = v; v' = u - sin(x); maximize final(x)",
+            "unbounded",
+            "(line 6) improves without limit as 'u' grows",
+        ),
+        (
+            UNBOUNDED + "require final(x) == 0; require integral(sqrt(1 + u^2)) == 0.5; maximize integral(x)",
+            "infeasible",
+            "(line 6)",
+        ),
+        (
+            "time t in [0, 1]; state x = 0; control a; x' = cos(a); require final(x) == 2; minimize final(x)",
+            "infeasible",
+            "(line 5); if",
+        ),
         (HEAD + "minimize integral(u^2 + log(u - 2))", "undefined", "'log(u - 2)' (line 5)"),
         (
             "time t in [0, 1]; state x = 0; control u; x' = u + sqrt(-1 - x^2); minimize integral(u^2)",

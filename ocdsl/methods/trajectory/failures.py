@@ -1,6 +1,6 @@
 """Saying why there is no answer, and which line is at fault."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from ocdsl.results.solution import SolveError
 from ocdsl_grammar.diagnostics import Span
 
 _RUNAWAY = 1e8  # times the first scale
+_REASONS = {
+    "Maximum_Iterations_Exceeded": "it used all its iterations",
+    "Diverging_Iterates": "its steps grew without limit",
+}
 
 
 def failure(attempt: Attempt) -> SolveError:
@@ -27,17 +31,24 @@ def failure(attempt: Attempt) -> SolveError:
     if status == "Invalid_Number_Detected" or not np.isfinite(attempt.result.violations).all():
         return undefined(path)
     if _runs_away(attempt):
-        return _unbounded(attempt)
+        return unbounded(attempt)
     if status == "Infeasible_Problem_Detected" or (
         status == "Restoration_Failed" and attempt.result.violations.max() > 1e-4
     ):
         return _infeasible(attempt)
-    reason = (
-        "it used all its iterations"
-        if status == "Maximum_Iterations_Exceeded"
-        else "it could make no progress"
-    )
+    reason = _REASONS.get(status, "it could make no progress")
+    if attempt.result.violations.max() > 1e-4 and (span := _most_broken(attempt)):
+        reason += f", and left {_quoted(path.problem.model, span)} unmet"
     return unconverged(path, f"IPOPT did not converge: {reason}")
+
+
+def verdict(errors: Sequence[SolveError]) -> SolveError:
+    """From the failures of all the starts. One local search that finds no feasible path proves little."""
+    statuses = [error.status for error in errors]
+    for status, needed in (("unbounded", 1), ("infeasible", len(errors) / 2), ("undefined", len(errors) / 2)):
+        if statuses.count(status) >= needed:
+            return errors[statuses.index(status)]
+    return errors[statuses.index("not converged" if "not converged" in statuses else statuses[0])]
 
 
 def unconverged(path: Path, message: str) -> SolveError:
@@ -171,13 +182,14 @@ def _growth(attempt: Attempt) -> Array:
 
 
 def _runs_away(attempt: Attempt) -> bool:
+    """Whether the objective has fallen without end on a path that is feasible, to rounding."""
     fall = (attempt.program.start.objective - attempt.path.objective) / attempt.program.scales.objective
-    return attempt.result.status == "Diverging_Iterates" or (
-        fall > _RUNAWAY and _growth(attempt).max() > _RUNAWAY**0.5
-    )
+    growth = _growth(attempt).max(initial=0)
+    feasible = attempt.result.violations.max() < 1e-6 + 1e-13 * growth
+    return bool(feasible and fall > _RUNAWAY and growth > _RUNAWAY**0.5)
 
 
-def _unbounded(attempt: Attempt) -> SolveError:
+def unbounded(attempt: Attempt) -> SolveError:
     problem, growth = attempt.path.problem, _growth(attempt)
     model = problem.model
     assert model.objective is not None
@@ -191,16 +203,28 @@ def _unbounded(attempt: Attempt) -> SolveError:
     return SolveError("unbounded", message, last_iterate(attempt.path))
 
 
+def _row_spans(attempt: Attempt) -> dict[int, Span]:
+    """The statement behind each row of the program that is a constraint of the user's."""
+    program, problem = attempt.program, attempt.path.problem
+    spans = dict(zip(program.end_rows[1:].tolist(), problem.end_rows.spans[1:], strict=True))
+    return spans | {row: problem.path_rows.spans[which] for row, which in program.constraint_of_row.items()}
+
+
+def _most_broken(attempt: Attempt) -> Span | None:
+    violations, time = attempt.result.violations, attempt.path.problem.model.time.span
+    broken = [(violations[row], span) for row, span in _row_spans(attempt).items() if span != time]
+    violation, span = max(broken, default=(0, None))
+    return span if violation > 1e-4 else None
+
+
 def _infeasible(attempt: Attempt) -> SolveError:
     """The constraints that are broken, or that press hardest, where the violation is least."""
     program, result, problem = attempt.program, attempt.result, attempt.path.problem
     model, rows, unknowns = problem.model, program.program.rows, program.program.unknowns
     pressure = abs(result.multipliers * rows.scale)
     pressure = pressure / (pressure[1:].max(initial=0) or 1) + (result.violations > 1e-6)
-    spans = dict(zip(program.end_rows[1:].tolist(), problem.end_rows.spans[1:], strict=True))
-    spans |= {row: problem.path_rows.spans[which] for row, which in program.constraint_of_row.items()}
     blame: dict[Span, float] = {}
-    for row, span in spans.items():
+    for row, span in _row_spans(attempt).items():
         blame[span] = blame.get(span, 0) + pressure[row]
     held = abs(result.bound_multipliers * unknowns.scale) / (
         abs(result.multipliers * rows.scale)[1:].max(initial=0) or 1
@@ -212,7 +236,7 @@ def _infeasible(attempt: Attempt) -> SolveError:
     bounds = [
         q
         for q, part in zip(quantities, unflatten(problem.symbols, totals).values(), strict=False)
-        if part.sum() > 1e-3
+        if part.sum() > 1e-3 and model.bounded(q)
     ]
     broken = sorted(span for span, weight in blame.items() if weight > 1e-3 and span != model.time.span)
     names = [_quoted(model, span) for span in broken]

@@ -46,7 +46,7 @@ def starts(problem: Formulation, steps: int) -> Iterator[tuple[Path, Scales]]:
     rng = np.random.default_rng(0)
     for finer, longer, shake, simulated in _LADDER:
         plain, guessed = _straight(problem, _first_mesh(problem, steps * finer), longer)
-        scale = first_sizes(plain)
+        scale = first_sizes(plain, at_rest=simulated)
         step = _nudge(plain, scale, rng) * ~guessed + shake * scale * rng.uniform(-1, 1, len(scale))
         others = (scale * 1.3**draw * rng.uniform(-0.3, 0.3, len(scale)) for draw in range(_DRAWS))
         candidates = (_shifted(plain, by) for by in itertools.chain([step], others))

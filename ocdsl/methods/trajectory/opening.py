@@ -1,8 +1,12 @@
 """The first solution, on a coarse mesh, from the first start that leads to one."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ocdsl.methods.trajectory import failures
+from ocdsl.methods.trajectory.convexity import is_convex
+from ocdsl.methods.trajectory.fences import fenced, leaps_a_pole, presses, steered
 from ocdsl.methods.trajectory.guess import is_defined, resumed, starts
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.scaling import Scales
@@ -10,34 +14,68 @@ from ocdsl.methods.trajectory.search import ROUGH, TEPID, Search
 from ocdsl.methods.trajectory.transcription import Attempt
 from ocdsl.results.solution import Solution, SolveError
 
+_REACHES = (3.0, 1e2, 3e3, 1e5)  # of ever wider fences, relative to the scales
+
 
 def first_solution(search: Search, steps: int, earlier: Solution | None) -> Attempt:
     if earlier is not None:
-        guess, search.scales = resumed(search.problem, steps, earlier)
+        guess, scales = resumed(search.problem, steps, earlier)
         if is_defined(guess):
-            search.strict = _ends_at_a_bound(guess, search.scales)
+            _prepare(search, guess, scales)
             attempt = search.solve(guess, ROUGH, TEPID if guess.duals else None)
-            if attempt.usable and attempt.path.duration > 1e-6 * guess.duration:
+            if attempt.usable and not _collapsed(attempt, guess):
                 return search.begin(attempt, guess)
+    return _from_scratch(search, steps)
+
+
+def _from_scratch(search: Search, steps: int) -> Attempt:
     errors: list[SolveError] = []
     found: list[tuple[Attempt, Path]] = []
     for guess, scales in starts(search.problem, steps):
-        search.scales = scales
         if not is_defined(guess):
             errors.append(failures.undefined(guess))
             break
-        search.strict = search.strict or _ends_at_a_bound(guess, scales)
-        attempt = _from_guess(search, guess, patient=len(errors) == 3)
-        if not attempt.usable:
-            errors.append(failures.failure(attempt))
+        _prepare(search, guess, scales)
+        fence = steered(guess)
+        attempt = _freed(search, _from_guess(search, replace(guess, problem=fence), patient=len(errors) == 3))
+        if attempt.usable and fence is not search.problem and presses(attempt.path, fence):
+            attempt = search.solve(attempt.path, ROUGH, TEPID)
+        error = None if attempt.usable else failures.failure(attempt)
+        wild = error.status in ("not converged", "undefined") if error else leaps_a_pole(attempt.path)
+        if wild and (tame := _within_fences(search, guess)):
+            attempt, guess, error = tame, replace(tame.path, duals=None), None
+        if error:
+            errors.append(error)
+            # Another start changes nothing in a convex problem, though a finer mesh may.
+            if [e.status for e in errors] == ["infeasible"] * 2 and is_convex(search.problem.model):
+                break
             continue
         found.append((attempt, guess))
-        if attempt.path.duration > 1e-6 * guess.duration:  # no time at all is often a false optimum
+        if not _collapsed(attempt, guess):
             break
     if found:
         return search.begin(*min(found, key=lambda pair: pair[0].path.objective))
-    telling = [error for error in errors if error.status != "not converged"] or errors
-    raise max(telling, key=lambda error: sum(other.status == error.status for other in telling))
+    raise failures.verdict(errors)
+
+
+def _prepare(search: Search, guess: Path, scales: Scales) -> None:
+    search.scales = scales
+    search.strict = search.strict or _ends_at_a_bound(guess, scales)
+
+
+def _freed(search: Search, attempt: Attempt) -> Attempt:
+    """Its path, in the problem that has no fences."""
+    path = attempt.path
+    return (
+        attempt
+        if path.problem is search.problem
+        else replace(attempt, path=replace(path, problem=search.problem))
+    )
+
+
+def _collapsed(attempt: Attempt, guess: Path) -> bool:
+    """No time at all is often a false optimum."""
+    return attempt.path.duration <= 1e-6 * guess.duration
 
 
 def _from_guess(search: Search, guess: Path, *, patient: bool) -> Attempt:
@@ -47,6 +85,35 @@ def _from_guess(search: Search, guess: Path, *, patient: bool) -> Attempt:
         if slow.usable:
             return search.solve(slow.path, ROUGH, TEPID, patient=True)
     return search.solve(guess, ROUGH, patient=patient)
+
+
+def _within_fences(search: Search, guess: Path) -> Attempt | None:
+    """Solve near the guess, widen the fences until they no longer matter, and then take them away.
+
+    Feasible paths that gain more with each widening, however wide, show that the problem is unbounded.
+    """
+    scales, path = search.scales, guess
+    objectives: list[float] = []
+    for reach in _REACHES:
+        strict, search.strict = search.strict, True
+        fence = fenced(guess, reach * scales.z)
+        attempt = _freed(search, search.solve(replace(path, problem=fence, duals=None), ROUGH))
+        search.strict = strict
+        if not attempt.usable:
+            if objectives or attempt.result.status != "Infeasible_Problem_Detected":
+                break
+            continue
+        path = attempt.path
+        if not presses(path, fence) or (
+            objectives and objectives[-1] - path.objective < 1e-3 * scales.objective
+        ):
+            free = search.solve(path, ROUGH, TEPID)
+            return free if free.usable and not _collapsed(free, guess) else None
+        objectives.append(path.objective)
+    gains = -np.diff(objectives)
+    if len(objectives) == len(_REACHES) and gains[0] > scales.objective and (np.diff(gains) > 0).all():
+        raise failures.unbounded(attempt)
+    return None
 
 
 def _ends_at_a_bound(path: Path, scales: Scales) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ocdsl.methods.trajectory.fences import angles
 from ocdsl.methods.trajectory.nlp import at_rows
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array
@@ -30,11 +31,16 @@ class Scales:
         return np.maximum(self.z, self.first)
 
 
-def first_sizes(guess: Path) -> Array:
-    """From what the guess and the bounds show, passed on through the dynamics to whatever shows nothing."""
+def first_sizes(guess: Path, *, at_rest: bool = False) -> Array:
+    """From what the guess and the bounds show, passed on through the dynamics to whatever shows nothing.
+
+    With `at_rest` the dynamics are read at the first state alone, in case the guess crosses a singularity.
+    """
     problem = guess.problem
     width = problem.upper - problem.lower
     z = _extents(guess)
+    if at_rest:
+        guess = replace(guess, x=np.broadcast_to(guess.x[0], guess.x.shape))
     # A guess of a control says little about its range, but bounds that are far apart may stand for none.
     believed = width < _FAR * _propagated(guess, z)
     z[problem.u] = np.where(believed, width / 2, z)[problem.u]
@@ -67,6 +73,7 @@ def _propagated(guess: Path, z: Array) -> Array:
     memory = 1 / np.maximum(1 / (guess.duration or 1.0), np.bincount(rows[own], slopes[own], len(z)))
     rows, columns, slopes = rows[other], columns[other], memory[rows[other]] * slopes[other]
     drift = memory * np.pad(_typical(guess.outputs[:, problem.x]), (0, len(z) - problem.nx))
+    most = np.where(angles(problem), 1.0, np.inf)  # a sine's effect does not grow as its slope promises
     for _ in range(8):
         if z.all():
             break
@@ -74,7 +81,7 @@ def _propagated(guess: Path, z: Array) -> Array:
         np.maximum.at(needed, columns, np.divide(z[rows], slopes, out=np.zeros(len(rows)), where=slopes > 0))
         reached = drift + np.bincount(rows, slopes * z[columns], len(z))
         found = np.where((needed > 0) & (reached > 0), np.sqrt(needed * reached), needed + reached)
-        z = np.where(z > 0, z, found)
+        z = np.where(z > 0, z, np.minimum(found, most))
     return np.where(z > 0, z, 1.0)
 
 
