@@ -117,6 +117,7 @@ class Effort:
     iterations: int
     barrier: float | None  # the first barrier parameter, for a start near the solution, multipliers too
     bold: bool  # whether to take whole steps, with no line search
+    cautious: bool  # whether to lower the barrier slowly, which suits some starts that are far off
     strict: bool  # whether to keep exactly within the bounds, which is harder if they leave no room
 
 
@@ -149,8 +150,9 @@ class Program:
         return Solver(self, effort)
 
 
-def _options(effort: Effort) -> dict[str, Any]:
+def _options(effort: Effort, jacobian: ca.Sparsity) -> dict[str, Any]:
     tolerance, barrier = effort.tolerance, effort.barrier
+    fullest = max(np.diff(jacobian.colind()).max(initial=0), np.bincount(jacobian.row(), minlength=1).max())
     options = {
         "print_level": 0,
         "sb": "yes",
@@ -164,12 +166,13 @@ def _options(effort: Effort) -> dict[str, Any]:
         "acceptable_constr_viol_tol": 100 * tolerance,
         "acceptable_iter": 5,
         "bound_relax_factor": 0 if effort.strict else min(tolerance, 1e-10),
-        "mu_strategy": "adaptive",
+        "mu_strategy": "monotone" if effort.cautious else "adaptive",
         "mu_max": 1e-2 if barrier is None else 1e3 * barrier,
         "mu_min": tolerance / 1000,
         "diverging_iterates_tol": 1e15,
         "mumps_pivot_order": 6,  # QAMD, which sets dense rows aside: a free time touches every row
-        "mumps_permuting_scaling": 0,
+        # Pairing unknowns with rows makes many states several times quicker, but it defeats QAMD.
+        "mumps_permuting_scaling": 0 if fullest > 1000 else 7,
         "mumps_mem_percent": 100,
     }
     if barrier is not None:
@@ -255,7 +258,7 @@ class Solver:
             "calc_lam_p": False,
             "print_time": False,
             "show_eval_warnings": False,
-            "ipopt": _options(self.effort),
+            "ipopt": _options(self.effort, jacobian.sparsity()),
         }
         objective, rows = ca.densify(self.objective), ca.densify(take(self.value, self.kept))
         problem = {"x": self.y, "p": self.origin, "f": objective, "g": rows}

@@ -114,7 +114,7 @@ class Search:
         self._progress(f"solving on {len(start.mesh)} intervals", self.counts["programs"], None)
         usual = _COLD_ITERATIONS if barrier is None else _WARM_ITERATIONS
         iterations = self._iterations if patient else min(self._iterations, usual)
-        effort = Effort(tolerance, iterations, barrier, bold, self.strict)
+        effort = Effort(tolerance, iterations, barrier, bold, patient and barrier is None, self.strict)
         attempt = Transcription(start, self.scales, steadied=steadied, unhurried=unhurried).solve(effort)
         self.counts["programs"] += 1
         self.counts["iterations"] += attempt.result.iterations
@@ -130,6 +130,9 @@ def _unwrapped(path: Path) -> Path:
     """An angle can land on another turn at each node, and no polynomial through those means anything."""
     problem = path.problem
     turned = np.unwrap(path.u, axis=0)
+    turned -= (
+        2 * np.pi * np.round(np.median(turned, axis=0) / (2 * np.pi)) * np.isinf(problem.upper[problem.u])
+    )
     inside = ((turned >= problem.lower[problem.u]) & (turned <= problem.upper[problem.u])).all(axis=0)
     for control in np.flatnonzero(inside & ~problem.affine & (abs(turned - path.u) > 1).any(axis=0)):
         other = replace(path, u=np.where(np.arange(problem.nu) == control, turned, path.u))
