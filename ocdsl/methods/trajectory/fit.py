@@ -1,6 +1,7 @@
 """Which problems are smooth enough, and certain enough, to be one nonlinear program."""
 
 from ocdsl.derive.structure import Feature, Unfit, admit
+from ocdsl.methods.trajectory.rewrites import choices, stopping, walls
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Expr
 from ocdsl.model.functionals import INSTANTS, bare, functionals
@@ -23,12 +24,24 @@ _HONOURED = (
 )
 
 
+_REWRITTEN = (Feature.ENDLESS, Feature.STOP, Feature.PERIODIC, Feature.REFLECTING)
+
+
 def fit(model: Model) -> None:
-    fit_plain(model)
+    """What `rewrites` can turn into problems that `fit_plain` admits."""
+    admit(model, *_HONOURED, *_REWRITTEN)
+    if model.stop:
+        stopping.ways(model)
+    for case in choices.cases(walls.constrained(model) if walls.applies(model) else model):
+        _fit_statements(case)
 
 
 def fit_plain(model: Model) -> None:
     admit(model, *_HONOURED)
+    _fit_statements(model)
+
+
+def _fit_statements(model: Model) -> None:
     if model.time.discrete and not has_fixed_times(model):
         raise Unfit(model.time.span, "a step's number is to be optimised")
     for constraint in model.constraints:
