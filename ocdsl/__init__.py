@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ocdsl.bundled import examples
+    from ocdsl.methods.controller import Controller
     from ocdsl.model.errors import ProblemError
     from ocdsl.problem import Problem, load, parse
     from ocdsl.results.files import load_solution
     from ocdsl.results.solution import Solution, SolveError
+    from ocdsl.results.sweep import Sweep
 
 __version__ = "0.1.0"
-__all__ = ["Problem", "ProblemError", "Solution", "SolveError", "examples", "load", "load_solution", "parse"]
+__all__ = [
+    "Controller",
+    "Problem",
+    "ProblemError",
+    "Solution",
+    "SolveError",
+    "Sweep",
+    "examples",
+    "load",
+    "load_solution",
+    "parse",
+]
 
 # Imported on first use, so that `ocdsl --help` does not wait for NumPy.
 _HOMES = {
@@ -23,6 +36,8 @@ _HOMES = {
     "load_solution": "results.files",
     "Solution": "results.solution",
     "SolveError": "results.solution",
+    "Sweep": "results.sweep",
+    "Controller": "methods.controller",
 }
 
 

@@ -12,13 +12,16 @@ from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Unfit
 from ocdsl.derive.warnings import warnings
 from ocdsl.methods import METHODS, driver
+from ocdsl.methods.controller import Controller
 from ocdsl.methods.method import Progress
+from ocdsl.methods.sweep import sweep
 from ocdsl.model.errors import ProblemError, as_dict
 from ocdsl.model.expr import Array
 from ocdsl.model.model import Model
 from ocdsl.model.recipe import Recipe
 from ocdsl.results.files import load_solution
 from ocdsl.results.solution import Solution
+from ocdsl.results.sweep import Sweep
 from ocdsl_grammar import Diagnostic
 
 if TYPE_CHECKING:
@@ -133,5 +136,28 @@ class Problem:
         `progress(label, done, total)` is called during long work. Raises SolveError if there is no
         trustworthy answer.
         """
-        earlier = start if start is None or isinstance(start, Solution) else load_solution(start)
-        return driver.solve(self.model, method, options, seed, earlier, progress)
+        return driver.solve(self.model, method, options, seed, _earlier(start), progress)
+
+    def sweep(
+        self,
+        over: Mapping[str, Any],
+        method: str | None = None,
+        *,
+        seed: int | None = None,
+        start: Solution | str | PathLike[str] | None = None,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> Sweep:
+        """Solve for each value of a param, as in `{"mu": [1, 3, 10]}`, or on the grid of several.
+
+        The values may be text, such as "linspace(0, 1, 5)". A row that fails keeps its status.
+        """
+        return sweep(self._recipe, over, method, options, seed, _earlier(start), progress)
+
+    def controller(self, method: str | None = None, *, seed: int | None = None, **options: Any) -> Controller:
+        """Model-predictive control: `u = controller(x, t)` plans from there, starting from its last plan."""
+        return Controller(self._recipe, self.model, method, options, seed)
+
+
+def _earlier(start: Solution | str | PathLike[str] | None) -> Solution | None:
+    return start if start is None or isinstance(start, Solution) else load_solution(start)

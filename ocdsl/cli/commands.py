@@ -27,6 +27,15 @@ Params = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Give a param another value.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+MethodName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="See 'ocdsl methods'. By default, the first that fits.")
+]
+Options = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option of the method.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Repeat a sampled run exactly.")]
+Start = Annotated[
+    Path | None, typer.Option("--from", metavar="FILE", help="Start from a saved .npz solution.")
+]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")]
 
 
 class Format(StrEnum):
@@ -53,22 +62,16 @@ def _common(
 @app.command()
 def solve(
     file: File,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="See 'ocdsl methods'. By default, the first that fits.")
-    ] = None,
+    method: MethodName = None,
     params: Params = None,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option of the method.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a sampled run exactly.")] = None,
-    start: Annotated[
-        Path | None, typer.Option("--from", metavar="FILE", help="Start from a saved .npz solution.")
-    ] = None,
+    option: Options = None,
+    seed: Seed = None,
+    start: Start = None,
     as_json: AsJson = False,
     out: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv, .json or .npz.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")] = None,
+    plot: Plot = None,
 ) -> None:
     """Solve a problem, and check the answer."""
     from ocdsl.cli.progress import progress_bar
@@ -100,6 +103,56 @@ def solve(
             solution.save(path)
         if plot:
             solution.plot(plot)
+
+
+@app.command()
+def sweep(
+    file: File,
+    over: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=VALUES",
+            help="A param and its values: [1, 3, 10], 1..4 or linspace(0, 1, 5). Repeat it for a grid.",
+        ),
+    ],
+    method: MethodName = None,
+    params: Params = None,
+    option: Options = None,
+    seed: Seed = None,
+    start: Start = None,
+    as_json: AsJson = False,
+    out: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv or .json.")] = None,
+    plot: Plot = None,
+) -> None:
+    """Solve a problem for each value of a param."""
+    from ocdsl.cli.progress import progress_bar
+    from ocdsl.results import files, plots
+    from ocdsl.results.sweep import SUFFIXES
+
+    with _bad_input():
+        problem, axes, options = _load(file, params), _pairs("--over", over), _pairs("--option", option)
+        if len(axes) < len(over):
+            raise ocdsl.ProblemError("--over names a param twice; put all its values in one list")
+        if taken := options.keys() & {"over", "method", "seed", "start", "progress", "self"}:
+            raise ocdsl.ProblemError(f"'{min(taken)}' is no option of a method; see 'ocdsl sweep --help'")
+        for path in out or ():
+            files.destination(path, SUFFIXES)
+        if plot:
+            files.destination(plot, plots.SUFFIXES)
+        with progress_bar() as progress:
+            table = problem.sweep(axes, method, seed=seed, start=start, progress=progress, **options)
+        for k, row in enumerate(table, 1):
+            if row.solution is None:
+                print(f"{file}: no answer in row {k} ({row.status}): {row.message}", file=sys.stderr)
+        if as_json:
+            _print_json(table.to_dict())
+        else:
+            print(table)
+        for path in out or ():
+            table.save(path)
+        if plot:
+            table.plot(plot)
+    raise typer.Exit(0 if table.solved else 1)
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -70,37 +70,52 @@ def solve(
     start: Solution | None,
     progress: Progress | None,
 ) -> Solution:
-    method, reason = _choose(model, name)
+    method, reason = choose(model, name)
+    settings, seed = configured(model, method, options, seed)
+    if start is not None and not method.warm_starts:
+        warm = ", ".join(name for name, other in METHODS.items() if other.warm_starts)
+        raise ProblemError(f"'{method.name}' cannot start from an earlier solution; these can: {warm}")
+    return answer(model, method, reason, settings, Run(seed, progress or Run().progress, start))
+
+
+def configured(model: Model, method: Method[Any], options: Mapping[str, Any], seed: Any) -> tuple[Any, int]:
+    """The method's options and its seed: those given, or else the file's."""
     if model.preference and model.preference.method == method.name:
-        options = {**model.preference.options, **options}
+        known = {"seed", *(field.name for field in fields(method.options))}
+        options = {**{k: v for k, v in model.preference.options.items() if k in known}, **options}
     seed = _seed(options.get("seed") if seed is None else seed, method)
     try:
-        settings = read_options(method, {key: value for key, value in options.items() if key != "seed"})
+        return read_options(method, {key: value for key, value in options.items() if key != "seed"}), seed
     except BadOption as bad:
         raise ProblemError(str(bad)) from None
-    if start is not None and not method.warm_starts:
-        raise ProblemError(f"'{method.name}' cannot start from an earlier solution")
-    run = Run(seed, progress or Run().progress, start)
+
+
+def answer(model: Model, method: Method[Any], reason: str, settings: Any, run: Run) -> Solution:
+    seed = run.seed
     try:
-        return _finished(method.solve(minimizing(model), settings, run), model, method, reason, seed)
+        return finished(method.solve(minimizing(model), settings, run), model, method, reason, seed)
     except Unfit as unfit:
         raise _refusal(model, Verdict(method.name, unfit.reason, unfit.span)) from None
     except SolveError as error:
         error.method, error.seed = method.name, seed
         if error.solution is not None:
             error.solution = replace(
-                _finished(error.solution, model, method, reason, seed), status=error.status
+                finished(error.solution, model, method, reason, seed), status=error.status
             )
         raise
 
 
-def _choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
+def named(name: str) -> Method[Any]:
+    if name not in METHODS:
+        raise ProblemError(f"unknown method '{name}'; {_method_fix(name)}")
+    return METHODS[name]
+
+
+def choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
     if name is not None or model.preference:
         reason = "as asked" if name is not None else "as the file asks"
         name = model.preference.method if name is None and model.preference else str(name)
-        if name not in METHODS:
-            raise ProblemError(f"unknown method '{name}'; {_method_fix(name)}")
-        if not (found := verdict(model, METHODS[name])).applies:
+        if not (found := verdict(model, named(name))).applies:
             raise _refusal(model, found)
         return METHODS[name], reason
     refused: list[Verdict] = []
@@ -136,7 +151,7 @@ def _seed(given: Any, method: Method[Any]) -> int:
     return int(given)
 
 
-def _finished(solution: Solution, model: Model, method: Method[Any], reason: str, seed: int) -> Solution:
+def finished(solution: Solution, model: Model, method: Method[Any], reason: str, seed: int) -> Solution:
     maximize = model.objective is not None and model.objective.maximize
     sign = -1 if maximize else 1
     return replace(

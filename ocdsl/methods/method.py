@@ -1,10 +1,11 @@
 """What a method is. Declaring one is cheap: its heavy imports wait until `solve` is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from ocdsl.model.expr import Array
     from ocdsl.model.model import Model
     from ocdsl.results.solution import Solution
 
@@ -32,8 +33,44 @@ class Run:
 
 
 @dataclass(frozen=True)
+class ControllerOptions:
+    """What every controller takes. A method's own options extend these."""
+
+    horizon: float | Literal["shrinking"] | None = option(
+        None, "the length of each plan, or 'shrinking' to keep its end; by default, the problem's", above=0
+    )
+
+
+class Planner(Protocol):
+    """A method's side of a controller. It keeps its last plan, to start the next from."""
+
+    diagnostics: dict[str, Any]
+
+    def step(
+        self, model: "Model", varied: Collection[str], x: "Array", start: float, end: float | None
+    ) -> "Array":
+        """The flat control at `start`. An end of None is the model's free one. Raises SolveError.
+
+        The models differ only in their params, and `varied` names those that the user has given so far.
+        """
+
+    def plan(self) -> "Solution | None": ...
+
+    def reset(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Planning:
+    """How a method controls over a receding horizon. Its models' horizons are never endless."""
+
+    options: type[ControllerOptions]
+    fit: "Callable[[Model], object]"
+    planner: Callable[[Any, Run], Planner]  # from the options
+
+
+@dataclass(frozen=True)
 class Method(Generic[Options]):
-    """Both functions get a model that minimises: the driver turns a reward round, and the answer back."""
+    """Its functions get a model that minimises: the driver turns a reward round, and the answer back."""
 
     name: str
     summary: str  # the problems that it is for; it completes "for …"
@@ -42,3 +79,6 @@ class Method(Generic[Options]):
     solve: "Callable[[Model, Options, Run], Solution]"  # raises SolveError
     warm_starts: bool = False  # whether it uses `Run.start`
     random: bool = False  # whether its answer depends on the seed, so that each run should get a new one
+    planning: Planning | None = None
+    # From the names of the params that a sweep varies, a `solve` that carries work over between its calls.
+    sweeper: "Callable[[Collection[str]], Callable[[Model, Options, Run], Solution]] | None" = None

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from ocdsl.methods.method import Method
@@ -21,10 +21,16 @@ class BadOption(Exception):
 
 def describe(method: Method[Any]) -> str:
     lines = [f"{method.name}: for {method.summary}"]
-    for field in dataclasses.fields(method.options):
-        default = "" if field.default is None else f" [default: {field.default}]"
-        lines.append(f"  {field.name:<12}{field.metadata['help']}{default}")
+    lines += _listed(method.options, "  ")
+    if method.planning:
+        lines += ["  as a controller:", *_listed(method.planning.options, "    ")]
     return "\n".join(lines)
+
+
+def _listed(options: type[Any], indent: str) -> Iterator[str]:
+    for field in dataclasses.fields(options):
+        default = "" if field.default is None else f" [default: {field.default}]"
+        yield f"{indent}{field.name:<12}{field.metadata['help']}{default}"
 
 
 def read_options(method: Method[Any], given: Mapping[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -24,12 +24,12 @@ FORMAT_VERSION = 1
 def summary(solution: Solution) -> dict[str, Any]:
     """Strict JSON: what is not finite is null."""
     keys = "status method reason problem_class seed objective error control control_error terms variables"
-    plain: dict[str, Any] = _plain(
+    content: dict[str, Any] = plain(
         {key: getattr(solution, key) for key in keys.split()}
         | {"trajectory": {_time_name(solution): solution.t, **solution.trajectory}}
         | {key: getattr(solution, key) for key in ("sd", "costate", "diagnostics", "notes")}
     )
-    return plain
+    return content
 
 
 def _time_name(solution: Solution) -> str:
@@ -37,7 +37,7 @@ def _time_name(solution: Solution) -> str:
     return next(name for name in ("t", "time", "(time)") if name not in solution.trajectory)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return (
             np.where(np.isfinite(value), value, np.array(None)).tolist()
@@ -45,9 +45,9 @@ def _plain(value: Any) -> Any:
             else value.tolist()
         )
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -93,8 +93,12 @@ def _write_csv(solution: Solution, file: IO[bytes]) -> None:
     ):
         for name, values in group.items():
             columns |= {pattern.format(label): column for label, column in elements(name, values)}
+    write_table(file, [columns, *np.column_stack(list(columns.values())).tolist()])
+
+
+def write_table(file: IO[bytes], lines: Iterable[Iterable[Any]]) -> None:
     with io.TextIOWrapper(file, encoding="utf-8", newline="") as text:
-        csv.writer(text).writerows([columns, *np.column_stack(list(columns.values())).tolist()])
+        csv.writer(text).writerows(lines)
 
 
 def elements(name: str, values: Array) -> Iterator[tuple[str, Array]]:

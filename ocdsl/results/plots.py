@@ -1,12 +1,15 @@
-"""A solution as a picture."""
+"""Solutions and sweeps as pictures."""
 
 import itertools
 import math
 from os import PathLike
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ocdsl.results.files import destination, elements, write_atomically
 from ocdsl.results.solution import Solution
+from ocdsl.results.sweep import Row, Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,12 +20,43 @@ _MOST_PANELS, _MOST_LINES, _MOST_LABELS = 24, 50, 8
 
 
 def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
-    """One panel a state or control. With no path, the figure is pyplot's, so that it can be shown."""
+    """One panel a state or control."""
     names = list(solution.trajectory)[:_MOST_PANELS]
-    columns = math.ceil(len(names) / 4) if len(names) <= 8 else 3
-    rows = math.ceil(len(names) / max(1, columns))
+    figure = _panels(len(names), "time", shown=path is None)
+    for axes, name in zip(figure.axes, names, strict=True):
+        _draw(axes, solution, name)
+    status = "" if solution.status == "solved" else f" ({solution.status})"
+    figure.suptitle(f"{solution.method}: objective {solution.objective:.7g} ± {solution.error:.1g}{status}")
+    return _written(figure, path)
+
+
+def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
+    """One panel a figure, against the last param, with a line for each value of the others."""
+    *others, last = sweep.rows[0].params
+    scalar = all(np.ndim(row.params[last]) == 0 for row in sweep)
+    lines: dict[str, list[Row]] = {}
+    for row in sweep:
+        label = ", ".join(f"{name} = {np.round(row.params[name], 6)}" for name in others)
+        lines.setdefault(label, []).append(row)
+    names = list(dict.fromkeys(["objective", *(n for row in sweep for n in row.figures() if n != "error")]))
+    figure = _panels(min(len(names), _MOST_PANELS), last if scalar else f"which {last}", shown=path is None)
+    for axes, name in zip(figure.axes, names, strict=False):
+        for label, rows in lines.items():
+            x = [row.params[last] if scalar else k + 1 for k, row in enumerate(rows)]
+            y, error = ([row.figures().get(key, math.nan) for row in rows] for key in (name, "error"))
+            axes.errorbar(x, y, error if name == "objective" else None, marker="o", markersize=3, label=label)
+        axes.set_ylabel(name, parse_math=False)
+    if 1 < len(lines) <= _MOST_LABELS:
+        figure.axes[0].legend(frameon=False, fontsize="small")
+    return _written(figure, path)
+
+
+def _panels(count: int, label: str, *, shown: bool) -> "Figure":
+    """A figure that is to be shown must be pyplot's."""
+    columns = math.ceil(count / 4) if count <= 8 else 3
+    rows = math.ceil(count / max(1, columns))
     size = (2.5 + 4 * max(1, columns), 0.9 + 1.7 * max(1, rows))
-    if path is None:
+    if shown:
         from matplotlib import pyplot
 
         figure = pyplot.figure(figsize=size, layout="constrained")
@@ -30,13 +64,15 @@ def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=size, layout="constrained")
-    for k, name in enumerate(names):
+    for k in range(count):
         axes = figure.add_subplot(rows, columns, k + 1)
-        _draw(axes, solution, name)
-        if k + columns >= len(names):
-            axes.set_xlabel("time")
-    status = "" if solution.status == "solved" else f" ({solution.status})"
-    figure.suptitle(f"{solution.method}: objective {solution.objective:.7g} ± {solution.error:.1g}{status}")
+        axes.spines[["top", "right"]].set_visible(False)
+        if k + columns >= count:
+            axes.set_xlabel(label)
+    return figure
+
+
+def _written(figure: "Figure", path: str | PathLike[str] | None) -> "Figure":
     if path is not None:
         target = destination(path, SUFFIXES)
         write_atomically(target, lambda file: figure.savefig(file, format=target.suffix[1:].lower(), dpi=150))
@@ -65,7 +101,6 @@ def _draw(axes: "Axes", solution: Solution, name: str) -> None:
     for switch in solution.diagnostics.get("switch_times", ())[:_MOST_LINES]:
         axes.axvline(switch, color="0.6", linestyle=":", linewidth=1)
     axes.set_ylabel(f"{name} (mean ± sd)" if name in solution.sd and solution.sd[name].any() else name)
-    axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.01)
     if 1 < values[0].size <= _MOST_LABELS:
         axes.legend(frameon=False, fontsize="small", ncols=min(4, values[0].size))

@@ -1,8 +1,10 @@
 """Methods that find one optimal path of a deterministic problem."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from ocdsl.methods.method import Method, Run, option
+from ocdsl.methods.method import ControllerOptions, Method, Planner, Planning, Run, option
+from ocdsl.methods.trajectory.feedback.window import fit_receding
 from ocdsl.methods.trajectory.fit import fit
 from ocdsl.methods.trajectory.rewrites import solve_rewritten
 from ocdsl.model.model import Model
@@ -16,6 +18,13 @@ class DirectOptions:
     iterations: int = option(1000, "the most IPOPT iterations on one mesh", least=1)
 
 
+@dataclass(frozen=True)
+class RecedingOptions(ControllerOptions):
+    tol: float = option(1e-6, "how closely each plan solves its program; the mesh stays", least=1e-12)
+    steps: int = option(20, "intervals of the mesh, in continuous time", least=1)
+    iterations: int = option(200, "the most IPOPT iterations on one program", least=1)
+
+
 def _solve_direct(model: Model, options: DirectOptions, run: Run) -> Solution:
     from ocdsl.methods.trajectory.direct import solve
 
@@ -25,6 +34,25 @@ def _solve_direct(model: Model, options: DirectOptions, run: Run) -> Solution:
     return solve_rewritten(model, solve_plain, options.tol)
 
 
+def _planner(options: RecedingOptions, run: Run) -> Planner:
+    from ocdsl.methods.trajectory.feedback.receding import Receding
+
+    return Receding(options, run)
+
+
+def _sweeper(varied: Collection[str]) -> Callable[[Model, DirectOptions, Run], Solution]:
+    from ocdsl.methods.trajectory.feedback.continuation import Continuation
+
+    return Continuation(varied, _solve_direct)
+
+
 DIRECT = Method(
-    "direct", "deterministic problems, by collocation", DirectOptions, fit, _solve_direct, warm_starts=True
+    "direct",
+    "deterministic problems, by collocation",
+    DirectOptions,
+    fit,
+    _solve_direct,
+    warm_starts=True,
+    planning=Planning(RecedingOptions, fit_receding, _planner),
+    sweeper=_sweeper,
 )

@@ -27,7 +27,7 @@ _TAIL = np.linalg.inv(chebyshev.chebvander(2 * _NODES - 1, HIGHEST_DEGREE))[-2:]
 _STAGES = 3  # of the Radau step from one node to the next
 _TOLERANCE = 1e-6
 _NARROWEST, _BEFORE_A_TARGET = 1e-5, 2e-3  # panels, as parts of the horizon
-_PATIENCE = 200  # halvings, after which the narrowest panel doubles
+_PATIENCE = 200  # halvings of a small problem, after which the narrowest panel doubles
 
 
 class _Panel(NamedTuple):
@@ -132,7 +132,7 @@ class _Flow(_Sweep):
 
     def __init__(self, expansion: Expansion) -> None:
         super().__init__(expansion)
-        self.halvings = 0
+        self.work = 0
 
     def through(self, interval: int) -> Iterator[_Panel]:
         path = self.expansion.path
@@ -143,15 +143,16 @@ class _Flow(_Sweep):
             left, right = pending.pop()
             width = (right - left) * path.lengths[interval] / path.duration
             aiming = abs(self.curvature).max() > PENALTY / 10
-            narrowest = _BEFORE_A_TARGET if aiming else _NARROWEST * 2 ** (self.halvings // _PATIENCE)
-            curvatures, gains = self._panel(interval, left, right)
-            if not (_is_resolved(gains) and _is_resolved(curvatures)):
+            narrowest = max(_BEFORE_A_TARGET * aiming, _NARROWEST * 2 ** (self.work // _PATIENCE))
+            curvature, gains, resolved = self._panel(interval, left, right)
+            if not resolved:
                 if width > narrowest:
-                    self.halvings += 1
+                    self.work += 1 + self.problem.nx**2 // 250
                     pending += [(left, (left + right) / 2), ((left + right) / 2, right)]
                     continue
-                gains[:] = gains[0]
-            self.curvature = curvatures[0]
+                if aiming or width <= _NARROWEST:  # a pole or a jump, which no polynomial holds
+                    gains[:] = gains[0]
+            self.curvature = curvature
             yield _Panel(interval, left, right, gains)
 
     def unknown(self, interval: int) -> _Panel:
@@ -180,21 +181,29 @@ class _Flow(_Sweep):
         if jumps.any() and not np.allclose(before.rates, after.rates, 1e-3, 1e-9):
             self.curvature = switched(self.curvature, before, after)
 
-    def _panel(self, interval: int, left: float, right: float) -> tuple[Array, Array]:
-        """The curvatures and the gains at the nodes."""
-        tau = left + (right - left) * _NODES
-        stages = self.expansion.within(
-            interval, (tau[:-1, None] + np.outer(np.diff(tau), radau(_STAGES).nodes)).ravel()
+    def _panel(self, interval: int, left: float, right: float) -> tuple[Array, Array, bool]:
+        """The curvature at its start, the gains at its nodes, and whether it is narrow enough."""
+        tau, count, middle = left + (right - left) * _NODES, len(_NODES) - 1, len(_NODES) // 2 - 1
+        # The longest step is also taken in two halves, to show its error.
+        half = (tau[middle + 1] - tau[middle]) / 2
+        starts = np.append(tau[:-1], [tau[middle], tau[middle] + half])
+        widths = np.append(np.diff(tau), [half, half])
+        stages = self.expansion.within(interval, (starts + np.outer(radau(_STAGES).nodes, widths)).T.ravel())
+        aheads, costs = _condensed(stages, widths * self.expansion.path.lengths[interval])
+        local, held = self.expansion.within(interval, tau), stages.held.reshape(len(starts), -1)
+
+        def before(k: int, curvature: Array) -> Array:
+            return self._step(aheads[k], costs[k], held[k], curvature)[0]
+
+        gains, curvatures = [self._gain(local, count, self.curvature)], [self.curvature]
+        for k in reversed(range(count)):
+            curvatures.insert(0, before(k, curvatures[0]))
+            gains.insert(0, self._gain(local, k, curvatures[0]))
+        finer = before(count, before(count + 1, curvatures[middle + 1]))
+        resolved = _is_resolved(np.array(curvatures), finer - curvatures[middle]) and _is_resolved(
+            np.array(gains), self._gain(local, middle, finer) - gains[middle]
         )
-        aheads, costs = _condensed(stages, np.diff(tau) * self.expansion.path.lengths[interval])
-        local = self.expansion.within(interval, tau)
-        curvatures = [self.curvature]
-        gains = [self._gain(local, -1, self.curvature)]
-        for k in reversed(range(len(aheads))):
-            held = stages.held[k * _STAGES : (k + 1) * _STAGES].ravel()
-            curvatures.append(self._step(aheads[k], costs[k], held, curvatures[-1])[0])
-            gains.append(self._gain(local, k, curvatures[-1]))
-        return np.array(curvatures[::-1]), np.array(gains[::-1])
+        return curvatures[0], np.array(gains), resolved
 
     def _gain(self, local: Local, k: int, curvature: Array) -> Array:
         n, free = self.problem.nx, np.flatnonzero(~local.held[k])
@@ -229,5 +238,6 @@ def _condensed(stages: Local, lengths: Array) -> tuple[Array, Array]:
     return spread[:, -1, :n], costs.sum(axis=1)
 
 
-def _is_resolved(values: Array) -> bool:
-    return bool(abs(np.tensordot(_TAIL, values, 1)).max() <= _TOLERANCE * max(1, abs(values).max()))
+def _is_resolved(values: Array, step_error: Array) -> bool:
+    error = max(abs(np.tensordot(_TAIL, values, 1)).max(), abs(step_error).max())
+    return bool(error <= _TOLERANCE * max(1, abs(values).max()))
