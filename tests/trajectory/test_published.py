@@ -26,11 +26,8 @@ OPTIMA = {
 OTHER_LOCAL_OPTIMA = {"cart_pole": 58.80766746}
 
 
-# The alp rider has many local optima, and without its guess finds one that nobody has published.
-@pytest.mark.parametrize(
-    ("name", "guessed"),
-    [(name, True) for name in OPTIMA] + [(name, False) for name in OPTIMA if name != "alp_rider"],
-)
+@pytest.mark.parametrize("guessed", [True, False], ids=["guessed", "unaided"])
+@pytest.mark.parametrize("name", OPTIMA)
 def test_published_optimum(problems, name, guessed):
     text = (problems / f"{name}.oc").read_text()
     solution = ocdsl.parse(text if guessed else re.sub(r"(?m)^guess .*$", "", text)).solve()

@@ -54,7 +54,7 @@ def test_a_solution_of_something_else_is_refused():
     other = parse("time t in [0, 1]; state y = 1; control a; y' = a; minimize integral(y^2 + a^2)").solve(
         "direct"
     )
-    with pytest.raises(ocdsl.ProblemError, match="shares no quantity.*y, a"):
+    with pytest.raises(ocdsl.ProblemError, match=r"shares no quantity.*y, a"):
         parse(TWO_WELLS.format(1)).solve("direct", start=other)
 
 
@@ -128,3 +128,17 @@ def test_a_rocket_does_not_burn_more_than_its_mass():
 def test_classics_need_no_guess(text, published):
     decimals = len(published.partition(".")[2])
     assert f"{parse(text).solve('direct').objective:.{decimals}f}" == published
+
+
+@pytest.mark.parametrize("offset", [0, 0.2, -0.2])
+@pytest.mark.parametrize("distance", ["(a - b) @ (a - b)", "norm(a - b)"])
+def test_two_robots_pass_each_other_the_short_way(offset, distance):
+    """Their difference follows two tangents and an arc of the unit circle."""
+    solution = parse(
+        f"time t in [0, 5]; state a[2] = [-2, 0], b[2] = [2, {offset}]; control u[2], w[2]; a' = u; b' = w; "
+        f"require {distance} >= 1, final(a) == [2, 0], final(b) == [-2, {offset}]; "
+        "minimize integral(u @ u + w @ w)"
+    ).solve("direct")
+    far = math.hypot(4, offset)
+    length = 2 * (math.sqrt(far**2 - 1) + math.acos(abs(offset) / far) - math.acos(1 / far))
+    assert solution.objective == pytest.approx(length**2 / 10, rel=1e-6)

@@ -50,14 +50,35 @@ def starts(problem: Formulation, steps: int) -> Iterator[tuple[Path, Scales]]:
         step = _nudge(plain, scale, rng) * ~guessed + shake * scale * rng.uniform(-1, 1, len(scale))
         others = (scale * 1.3**draw * rng.uniform(-0.3, 0.3, len(scale)) for draw in range(_DRAWS))
         candidates = (_shifted(plain, by) for by in itertools.chain([step], others))
-        path = next(filter(is_defined, candidates), None) or _shifted(plain, step)
+        defined, again = itertools.tee(filter(is_defined, candidates))
+        path = next(itertools.chain(filter(_has_slopes, defined), again), None) or _shifted(plain, step)
         if simulated and is_defined(other := _consistent(driven(path))):
             path = other
         yield path, measured(path, scale, scale)
 
 
-def resumed(problem: Formulation, steps: int, earlier: Solution) -> tuple[Path, Scales]:
-    """An earlier solution, stretched over this horizon, and the usual guess for whatever it lacks."""
+def detour(guess: Path, solution: Path, scales: Scales) -> Path | None:
+    """If the guess ran into an obstacle, and was not the user's, a start that passes it on the other side."""
+    problem = guess.problem
+    walls = ~problem.mixed & ~problem.path_rows.equal
+    inside = guess.constraints > 1e-6 * scales.path
+    hit = walls & inside.any(axis=0) & ~inside[0] & ~inside[-1]
+    if not hit.any() or any(x in problem.model.guesses for x in problem.model.x):
+        return None
+    along = guess.mesh.point_positions / guess.mesh.edges[-1]
+    swerve = solution.x - guess.x
+    swerve -= np.outer(along, swerve[-1]) + np.outer(1 - along, swerve[0])
+    widest = swerve[np.linalg.norm(swerve / scales.z[problem.x], axis=1).argmax()]
+    x = guess.x - np.outer(np.sin(np.pi * along), widest)
+    other = replace(guess, x=np.clip(x, problem.lower[problem.x], problem.upper[problem.x]))
+    return other if is_defined(other) else None
+
+
+def resumed(problem: Formulation, steps: int, earlier: Solution) -> tuple[Path, Scales] | None:
+    """An earlier solution, stretched over this horizon, and the usual guess for whatever it lacks.
+
+    None if the problem is undefined there, or if it is so large that anything would pass for converged.
+    """
     model = problem.model
     known = {**earlier.lets, **earlier.trajectory}
     variables = [variable.symbol for variable in model.variables]
@@ -68,7 +89,8 @@ def resumed(problem: Formulation, steps: int, earlier: Solution) -> tuple[Path, 
         raise ProblemError(f"the solution to start from shares no quantity with this problem: it has {names}")
 
     path, guessed = _straight(problem, _first_mesh(problem, steps), 1)
-    path = _shifted(path, _nudge(path, first_sizes(path), np.random.default_rng(0)) * ~guessed)
+    usual = first_sizes(path)
+    path = _shifted(path, _nudge(path, usual, np.random.default_rng(0)) * ~guessed)
     values = _matched(problem.constants, {name: v[None] for name, v in earlier.variables.items()}, 1)[0]
     constants = np.where(np.isfinite(values), values, path.constants)
     path = _timed(
@@ -76,7 +98,7 @@ def resumed(problem: Formulation, steps: int, earlier: Solution) -> tuple[Path, 
     )
     path = _consistent(_following(path, earlier, known))
     scale = first_sizes(path)
-    return path, measured(path, scale, scale)
+    return (path, measured(path, scale, scale)) if is_defined(path) and (scale < 1e6 * usual).all() else None
 
 
 def _following(path: Path, earlier: Solution, known: Mapping[str, Array]) -> Path:
@@ -136,6 +158,10 @@ def _nudge(path: Path, scale: Array, rng: np.random.Generator) -> Array:
 
 def is_defined(path: Path) -> bool:
     return bool(np.isfinite(path.outputs).all() and np.isfinite(path.ends).all())
+
+
+def _has_slopes(path: Path) -> bool:
+    return bool(np.isfinite(at_rows(path.problem.point.jacobian, path.z)[0]).all())
 
 
 def _first_mesh(problem: Formulation, steps: int) -> Mesh:

@@ -7,7 +7,7 @@ import numpy as np
 from ocdsl.methods.trajectory import failures
 from ocdsl.methods.trajectory.convexity import is_convex
 from ocdsl.methods.trajectory.fences import fenced, leaps_a_pole, presses, steered
-from ocdsl.methods.trajectory.guess import is_defined, resumed, starts
+from ocdsl.methods.trajectory.guess import detour, is_defined, resumed, starts
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.methods.trajectory.search import ROUGH, TEPID, Search
@@ -18,13 +18,12 @@ _REACHES = (3.0, 1e2, 3e3, 1e5)  # of ever wider fences, relative to the scales
 
 
 def first_solution(search: Search, steps: int, earlier: Solution | None) -> Attempt:
-    if earlier is not None:
-        guess, scales = resumed(search.problem, steps, earlier)
-        if is_defined(guess):
-            _prepare(search, guess, scales)
-            attempt = search.solve(guess, ROUGH, TEPID if guess.duals else None)
-            if attempt.usable and not _collapsed(attempt, guess):
-                return search.begin(attempt, guess)
+    if earlier is not None and (start := resumed(search.problem, steps, earlier)):
+        guess, scales = start
+        _prepare(search, guess, scales)
+        attempt = search.solve(guess, ROUGH, TEPID if guess.duals else None)
+        if attempt.usable and not _collapsed(attempt, guess):
+            return search.begin(attempt, guess)
     return _from_scratch(search, steps)
 
 
@@ -36,13 +35,9 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
             errors.append(failures.undefined(guess))
             break
         _prepare(search, guess, scales)
-        fence = steered(guess)
-        attempt = _freed(search, _from_guess(search, replace(guess, problem=fence), patient=len(errors) == 3))
-        if attempt.usable and fence is not search.problem and presses(attempt.path, fence):
-            attempt = search.solve(attempt.path, ROUGH, TEPID)
+        attempt = _steered(search, guess, patient=len(errors) == 3)
         error = None if attempt.usable else failures.failure(attempt)
-        wild = error.status in ("not converged", "undefined") if error else leaps_a_pole(attempt.path)
-        if wild and (tame := _within_fences(search, guess)):
+        if len(errors) < 2 and _is_wild(attempt, error) and (tame := _within_fences(search, guess)):
             attempt, guess, error = tame, replace(tame.path, duals=None), None
         if error:
             errors.append(error)
@@ -51,11 +46,27 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
                 break
             continue
         found.append((attempt, guess))
+        if other := detour(guess, attempt.path, scales):
+            rival = _steered(search, other, patient=False)
+            if rival.converged and not _collapsed(rival, other):
+                found.append((rival, other))
         if not _collapsed(attempt, guess):
             break
     if found:
         return search.begin(*min(found, key=lambda pair: pair[0].path.objective))
     raise failures.verdict(errors)
+
+
+def _steered(search: Search, guess: Path, *, patient: bool) -> Attempt:
+    fence = steered(guess)
+    if fence is search.problem:
+        return _from_guess(search, guess, patient=patient)
+    attempt = _freed(search, _from_guess(search, replace(guess, problem=fence), patient=patient))
+    return (
+        search.solve(attempt.path, ROUGH, TEPID)
+        if attempt.usable and presses(attempt.path, fence)
+        else attempt
+    )
 
 
 def _prepare(search: Search, guess: Path, scales: Scales) -> None:
@@ -65,12 +76,7 @@ def _prepare(search: Search, guess: Path, scales: Scales) -> None:
 
 def _freed(search: Search, attempt: Attempt) -> Attempt:
     """Its path, in the problem that has no fences."""
-    path = attempt.path
-    return (
-        attempt
-        if path.problem is search.problem
-        else replace(attempt, path=replace(path, problem=search.problem))
-    )
+    return replace(attempt, path=replace(attempt.path, problem=search.problem))
 
 
 def _collapsed(attempt: Attempt, guess: Path) -> bool:
@@ -85,6 +91,13 @@ def _from_guess(search: Search, guess: Path, *, patient: bool) -> Attempt:
         if slow.usable:
             return search.solve(slow.path, ROUGH, TEPID, patient=True)
     return search.solve(guess, ROUGH, patient=patient)
+
+
+def _is_wild(attempt: Attempt, error: SolveError | None) -> bool:
+    if error is None:
+        return leaps_a_pole(attempt.path)
+    astray = error.status == "not converged" and attempt.result.violations.max() > 1e-6
+    return astray or error.status == "undefined"
 
 
 def _within_fences(search: Search, guess: Path) -> Attempt | None:
