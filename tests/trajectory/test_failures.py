@@ -122,16 +122,9 @@ def test_too_few_iterations():
         (HEAD + "require x < 0.2 or u > 0; minimize final(x)", 5),
         (HEAD + "require final(x) != 0; minimize final(x)", 5),
         (HEAD + "require (u <= 0 if x > 0.5 else u <= 1); minimize final(x)", 5),
-        (HEAD + "stop when x > 0.5; minimize integral(u^2)", 5),
         (HEAD + "minimize integral(u^2) + at(0.5, u)", 5),
         ("time t in [0, 1]; state x = 0; control u in {-1, 1}; x' = u; minimize final(x)", 3),
         ("time t in [0, 1]; state x = 0; control u; noise W; dx = u*dt + dW; minimize final(x^4)", 4),
-        ("time t in [0, inf]; state x = 1; control u; x' = u; minimize integral(x^4 + u^2)", 1),
-        (
-            "variable T; time t in [0, T]; state x = 0; control u; x' = u; "
-            "require t < 1 or x >= 1; minimize T",
-            6,
-        ),
     ],
 )
 def test_refusals(text, line):

@@ -8,7 +8,7 @@ import ocdsl
 
 # The optimum, how far off that figure itself may be, and the relative tolerance. Each file names its source.
 OPTIMA = {
-    "alp_rider": (2030.855489, 1e-3, 1e-5),
+    "alp_rider": (2030.855489, 1e-6, 1e-5),
     "brachistochrone": (0.824759143157, 1e-12, 5e-6),
     "bryson_denham": (4, 0, 5e-6),
     "bryson_max_range": (1.712314875, 1e-8, 5e-6),
@@ -38,4 +38,8 @@ def test_published_optimum(problems, name, guessed):
         )
     assert solution.method == "direct"
     assert solution.objective == pytest.approx(optimum, rel=rtol)
-    assert abs(solution.objective - optimum) <= solution.error + doubt
+    assert solution.diagnostics["hamiltonian_variation"] < 1e-5
+    assert solution.diagnostics["hamiltonian_gap"] < 1e-6 * optimum
+    miss = solution.objective - optimum
+    # The alp rider has many local optima close together, and some are a little below the published one.
+    assert (miss if name == "alp_rider" else abs(miss)) <= solution.error + doubt

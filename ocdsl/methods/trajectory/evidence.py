@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ocdsl.methods.trajectory.accuracy import constrained
 from ocdsl.methods.trajectory.convexity import is_convex
 from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
 from ocdsl.methods.trajectory.nlp import at_rows
@@ -27,7 +28,9 @@ def hamiltonian_evidence(path: Path, hamiltonian: Hamiltonian, scales: Scales) -
         return {}
     assert path.duals is not None
     weights = hamiltonian.weights(path, path.duals.costates)
-    nearby = float(path.quadrature @ hamiltonian.shortfall(path.z, weights, scales))
+    # On a state constraint, a control that lowers H would cross it.
+    held = constrained(path, scales)[:, ~np.pad(path.problem.mixed, (path.problem.nx, 0))].any(axis=1)
+    nearby = float((path.quadrature * ~held) @ hamiltonian.shortfall(path.z, weights, scales))
     return {
         "hamiltonian_variation": _variation(path, weights, scales),
         "hamiltonian_gap": max(0.0, nearby, hamiltonian.better_controls(path, scales)[1]),

@@ -42,13 +42,22 @@ def failure(attempt: Attempt) -> SolveError:
     return unconverged(path, f"IPOPT did not converge: {reason}")
 
 
-def verdict(errors: Sequence[SolveError]) -> SolveError:
-    """From the failures of all the starts. One local search that finds no feasible path proves little."""
+def verdict(errors: Sequence[SolveError], *, feasible: bool) -> SolveError:
+    """From the failures of all the starts, and whether any of them met the constraints.
+
+    One local search that finds no feasible path proves little, so that takes two, and none against.
+    """
     statuses = [error.status for error in errors]
-    for status, needed in (("unbounded", 1), ("infeasible", len(errors) / 2), ("undefined", len(errors) / 2)):
-        if statuses.count(status) >= needed:
-            return errors[statuses.index(status)]
-    return errors[statuses.index("not converged" if "not converged" in statuses else statuses[0])]
+    needed = {
+        "unbounded": 1,
+        "infeasible": np.inf if feasible else 2,
+        "undefined": len(errors) / 2,
+        "not converged": 1,
+    }
+    status = next(
+        (status for status, count in needed.items() if statuses.count(status) >= count), "undefined"
+    )
+    return errors[statuses.index(status) if status in statuses else 0]
 
 
 def unconverged(path: Path, message: str) -> SolveError:

@@ -30,6 +30,7 @@ def first_solution(search: Search, steps: int, earlier: Solution | None) -> Atte
 def _from_scratch(search: Search, steps: int) -> Attempt:
     errors: list[SolveError] = []
     found: list[tuple[Attempt, Path]] = []
+    feasible = False
     for guess, scales in starts(search.problem, steps):
         if not is_defined(guess):
             errors.append(failures.undefined(guess))
@@ -41,6 +42,7 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
             attempt, guess, error = tame, replace(tame.path, duals=None), None
         if error:
             errors.append(error)
+            feasible |= error.status == "not converged" and attempt.result.violations.max() < 1e-6
             # Another start changes nothing in a convex problem, though a finer mesh may.
             if [e.status for e in errors] == ["infeasible"] * 2 and is_convex(search.problem.model):
                 break
@@ -54,7 +56,7 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
             break
     if found:
         return search.begin(*min(found, key=lambda pair: pair[0].path.objective))
-    raise failures.verdict(errors)
+    raise failures.verdict(errors, feasible=feasible)
 
 
 def _steered(search: Search, guess: Path, *, patient: bool) -> Attempt:
@@ -89,7 +91,13 @@ def _from_guess(search: Search, guess: Path, *, patient: bool) -> Attempt:
         # A short horizon has failed, so this long one may not shrink before the path is feasible.
         slow = search.solve(guess, ROUGH, unhurried=True)
         if slow.usable:
-            return search.solve(slow.path, ROUGH, TEPID, patient=True)
+            attempt = search.solve(slow.path, ROUGH, TEPID, patient=True)
+            # If that fails, the slow path still shows that the problem is feasible.
+            return (
+                attempt
+                if attempt.usable
+                else replace(slow, result=replace(slow.result, status="Not_Optimal"))
+            )
     return search.solve(guess, ROUGH, patient=patient)
 
 
