@@ -12,6 +12,8 @@ from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.methods.trajectory.simulation import Simulator
 from ocdsl.model.expr import Array
 
+_FINE = 10
+_BRIEF = 1e-2  # of the horizon
 _SAMPLES = 24  # in each interval
 _SAMPLES_IN_TIME = 1500  # over the horizon, where the problem changes with time and so may hide a short event
 
@@ -56,7 +58,10 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     while problem.varies_in_time and samples * len(mesh) < _SAMPLES_IN_TIME:
         samples *= 2
     scale = np.append(scales.z[problem.x], _integral_scales(path, scales))
-    departures = simulator.departures(path, scale, samples)
+    # Where a costate is large, the simulation has to resolve less than the state's scale would ask.
+    prices = abs(hamiltonian.weights(path, duals.costates[mesh.last_nodes])[:, : len(scale)])
+    fine = np.fmin(scale, _FINE * scales.objective / prices)
+    departures = simulator.departures(path, fine, samples) * (fine / scale)[:, None]
     failed = ~np.isfinite(departures).all(axis=(1, 2))
     departures[failed] = 0
 
@@ -73,15 +78,37 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     shortfalls[mesh.by_interval(jumping) > 0] = 0
     last_weights = weights[samples :: samples + 1, : len(scale)]
     drift = abs(last_weights * scale * departures[:, -1]).sum(axis=1)
+    departure = np.where(failed, np.inf, abs(departures).max(axis=(1, 2), initial=0))
+    costate_defect = _costate_defects(path, scales, hamiltonian)
+    # From a singular point, such as a root at rest, a simulation fails or stays put, and the costates blow up.
+    first = slice(0, None, samples + 1)
+    steep = ~np.isfinite(hamiltonian.state_slopes(z[first], weights[first])).all(axis=1)
+    if (singular := (failed | steep) & (path.lengths < _BRIEF * path.duration)).any():
+        residuals = _residuals(path, z.reshape(len(mesh), samples + 1, -1))
+        departure[singular] = (residuals / scale).max(axis=1)[singular]
+        dearest = np.maximum.reduceat(abs(hamiltonian.weights(path, duals.costates)), mesh.first_nodes)
+        drift[singular] = (residuals * dearest[:, : len(scale)]).sum(axis=1)[singular]
+        costate_defect[singular] = 0
     z[:, problem.x] += (departures * scale).reshape(len(z), -1)[:, problem.x]
     violation, worth = _violations(path, z, scales)
     return Accuracy(
-        departure=np.where(failed, np.inf, abs(departures).max(axis=(1, 2), initial=0)),
+        departure=departure,
         violation=violation,
-        costate_defect=_costate_defects(path, scales, hamiltonian),
+        costate_defect=costate_defect,
         infeasibility=drift + worth,
         shortfall=path.lengths * np.trapezoid(shortfalls, dx=1 / samples),
     )
+
+
+def _residuals(path: Path, z: Array) -> Array:
+    """How far the states and integrals of each interval are from the trapezoidal rule on its samples `z`."""
+    problem, count = path.problem, path.problem.nx + path.problem.nq
+    rates = problem.point(z.reshape(-1, z.shape[2])).reshape(*z.shape[:2], -1)[..., :count]
+    steps = (rates[:, 1:] + rates[:, :-1]) * (path.lengths / (2 * z.shape[1] - 2))[:, None, None]
+    steps = np.where(np.isfinite(steps), steps, 0)
+    states = abs(np.diff(z[..., problem.x], axis=1) - steps[..., problem.x]).sum(axis=1)
+    integrals = path.mesh.by_interval(path.quadrature[:, None] * path.integrands)
+    return np.hstack([states, abs(integrals - steps[..., problem.nx :].sum(axis=1))])
 
 
 def _integral_scales(path: Path, scales: Scales) -> Array:

@@ -115,7 +115,16 @@ class Path:
             _shared_out(self.duals.state_bounds, old, mesh),
             self.duals.ends,
         )
-        return replace(self, mesh=mesh, x=x, u=self.controls(*places), duals=duals)
+        moved = replace(self, mesh=mesh, x=x, u=self.controls(*places), duals=duals)
+        # A polynomial can swing out of the bounds, or to where the problem is undefined. A chord cannot.
+        bounds = self.problem.lower[self.problem.x], self.problem.upper[self.problem.x]
+        wild = ((x < bounds[0]) | (x > bounds[1])).any(axis=1)
+        wild[mesh.node_points] |= ~np.isfinite(moved.outputs).all(axis=1)
+        if not wild.any():
+            return moved
+        for state, known in enumerate(self.x.T):
+            x[wild, state] = np.interp(mesh.point_positions[wild], old.point_positions, known)
+        return replace(moved, x=x)
 
 
 def node_places(problem: Formulation, mesh: Mesh) -> tuple[Integers, Array]:

@@ -1,5 +1,7 @@
 """The next mesh: a higher degree where the solution is smooth, and shorter intervals where it is not."""
 
+import math
+
 import numpy as np
 
 from ocdsl.methods.trajectory.accuracy import Accuracy, constrained
@@ -11,6 +13,7 @@ from ocdsl.model.expr import Array
 
 _RAISE = 2  # a change of one degree can leave a symmetric solution as it was
 _MOST_PIECES = 5
+_SHORT, _GRADING = 5e-3, 4.0  # a part of a stage; the ratio of neighbouring intervals towards an end
 _MARGIN = 0.5  # an interval that only just passes would often fail on the next mesh
 
 
@@ -24,9 +27,17 @@ def refined(path: Path, scales: Scales, excess: Array) -> Mesh:
     order = np.where(rough, 2, mesh.degrees + 1)
     pieces = np.clip(np.ceil(np.exp(wanted / order)), 2, _MOST_PIECES).astype(np.intp)
     degrees = np.where(split, np.where(rough, USUAL_DEGREE, np.clip(mesh.degrees, 5, 7)), degrees)
-    return mesh.divided(
+    # What still fails in a short interval at an end of the horizon is a thin layer, or a singular point.
+    graded = [end for end in (0, -1) if excess[end] > 1 and mesh.widths[end] < _SHORT]
+    split[graded], degrees[graded] = False, np.clip(mesh.degrees[graded], 6, 7)
+    finer = mesh.divided(
         np.where((excess > _MARGIN) & split, pieces, 1), np.where(excess > _MARGIN, degrees, mesh.degrees)
     )
+    for end in graded:
+        count = min(_MOST_PIECES - 1, math.ceil(wanted[end] / math.log(_GRADING)))
+        distances = mesh.widths[end] / _GRADING ** np.arange(1, count + 1)
+        finer = finer.with_edges(np.append(finer.edges, mesh.edges[end] + (-distances if end else distances)))
+    return finer
 
 
 def enriched(mesh: Mesh) -> Mesh:

@@ -30,7 +30,7 @@ class Simulator:
         self._integrators: dict[int, ca.Function] = {}
 
     def departures(self, path: Path, scale: Array, samples: int) -> Array:
-        """Of the states and the integrals, over `scale`: (interval, evenly spaced time, quantity).
+        """Of the states and the integrals, over their interval's `scale`: (interval, even times, quantity).
 
         An interval that cannot be integrated has inf.
         """
@@ -111,5 +111,4 @@ def _parameters(path: Path, scale: Array) -> Array:
     modes = np.pad(modes, ((0, 0), (0, _MODES - modes.shape[1]), (0, 0)))
     none = np.zeros((count, 0))
     first, last = (path.inputs(none, none, np.arange(count), np.full(count, tau)) for tau in (0.0, 1.0))
-    scales = np.broadcast_to(scale, (count, len(scale)))
-    return np.column_stack([modes.reshape(count, -1), first, last[:, -2], path.lengths, scales])
+    return np.column_stack([modes.reshape(count, -1), first, last[:, -2], path.lengths, scale])

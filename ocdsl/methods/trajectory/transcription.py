@@ -1,13 +1,13 @@
 """A problem on one mesh, as a nonlinear program."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import casadi as ca
 import numpy as np
 
 from ocdsl.lowering.casadi import Integers
-from ocdsl.methods.trajectory import chatter
+from ocdsl.methods.trajectory import chatter, fences
 from ocdsl.methods.trajectory.nlp import Block, Effort, Element, Program, Result
 from ocdsl.methods.trajectory.path import Duals, Path, node_places, tap_places
 from ocdsl.methods.trajectory.scaling import Scales
@@ -66,7 +66,7 @@ class Transcription:
     def _add_unknowns(self) -> None:
         problem, start, mesh, add = self.problem, self.start, self.mesh, self.program.unknowns.add
         lower, upper, scale = problem.lower, problem.upper, self.scales.z
-        self.x = add(start.x, lower[problem.x], upper[problem.x], scale[problem.x])
+        self.x = add(start.x, lower[problem.x], upper[problem.x], self._state_scales)
         given = np.isfinite(problem.start)
         for bound in (self.program.unknowns.lower, self.program.unknowns.upper):
             bound[self.x[0, given]] = problem.start[given]
@@ -74,6 +74,16 @@ class Transcription:
         self.u = add(start.u, np.where(pins > 0, high, low), np.where(pins < 0, low, high), scale[problem.u])
         self.constants = add(start.constants, lower[problem.c], upper[problem.c], scale[problem.c])
         self.one = add(1.0, 1.0, 1.0, 1.0)
+
+    @cached_property
+    def _state_scales(self) -> Array:
+        """At each point. A state that leaves a singular zero, as under a root, is measured by its own size."""
+        problem, x = self.problem, abs(self.start.x)
+        usual = self.scales.z[problem.x]
+        leaving = (problem.start == 0) & fences._singular_at_zero(problem)[problem.x]
+        return np.where(
+            leaving & (x > 0), np.clip(100 * np.maximum.accumulate(x), 1e-18 * usual, usual), usual
+        )
 
     def _add_times(self, unhurried: bool) -> None:
         """The anchors' times, and the durations between them, which with `unhurried` may not shrink.
@@ -126,7 +136,7 @@ class Transcription:
         problem, mesh, duals = self.problem, self.mesh, self.start.duals
         weights = mesh.weights[:, None]
         multipliers = -weights * duals.costates if duals else np.zeros((len(weights), problem.nx))
-        self.defects = self.program.rows.add(multipliers, 0, 0, self.scales.z[problem.x])
+        self.defects = self.program.rows.add(multipliers, 0, 0, self._state_scales[mesh.node_points])
         nodes.scatter.add(self.defects, nodes.outputs[:, problem.x], -1.0)
         for scheme, _, group, points in mesh.groups():
             rows, columns = self.defects[group][:, :, None], self.x[points][:, None]
