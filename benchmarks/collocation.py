@@ -1,8 +1,8 @@
 """`direct` beside yapss on yapss's own examples, and how it grows: `python benchmarks/collocation.py`.
 
-ocdsl goes from the problem's text to a checked answer at 1e-6, with default options. yapss sets up and solves once,
-on the mesh and with the scales and derivatives of its example. Both start from the same guess. rockit gets
-the coarsest mesh that is right to 1e-6, if one of up to 320 intervals is.
+ocdsl goes from the problem's text to a checked answer at 1e-6, with default options. yapss sets up and solves
+once, on the mesh and with the scales and derivatives of its example. Both start from the same guess. rockit
+gets the coarsest mesh that is right to 1e-6, if one of up to 320 intervals is.
 """
 
 import contextlib

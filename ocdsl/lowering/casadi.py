@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ocdsl.model.evaluate import Evaluator
-from ocdsl.model.expr import REDUCTIONS, UNARY, Array, Expr, postorder
+from ocdsl.model.expr import REDUCTIONS, UNARY, Expr, postorder
 from ocdsl.model.graph import ZERO, rebuild, substitute, where
 from ocdsl.model.lookup import expanded
 
@@ -195,7 +195,7 @@ class Lowering:
         return ca.floor(ca.fmin(ca.fmax(self._along(position, axes), 1), length)) - 1
 
     def _look_up(self, array: Expr, leading: tuple[Expr, ...], axes: tuple[Expr, ...]) -> ca.SX:
-        """All the entries behind these leading positions, in one call; a column for each value of the axes."""
+        """All the entries behind these leading positions, in one call: a column a value of the axes."""
         row = ca.SX(0)
         for p, length in zip(leading, array.shape, strict=False):
             row = row * length + self._clamped(p, length, axes)

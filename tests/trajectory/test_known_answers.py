@@ -314,3 +314,12 @@ def test_steps_have_the_gradient_of_the_cost_to_go():
     assert solution["u"][:2] == pytest.approx([1.626084, 5.420281], abs=1e-6)
     at_end = 20 * (solution["x"][-1] - 5)
     assert solution.costate["x"] == pytest.approx([0.09 * at_end, 0.3 * at_end, at_end])
+
+
+def test_a_discrete_noise_with_no_gain_is_left_out(problems):
+    assert ocdsl.load(problems / "two_ovens.oc").solve("direct").objective == pytest.approx(38.01939757)
+
+
+def test_a_constraint_whose_slope_is_a_constant_zero():
+    text = "time t in 0..2\nstate x = 0\ncontrol u in [-1, 1]\nnext(x) = x + u\nrequire t >= 2 or x <= 0.5"
+    assert ocdsl.parse(text + "\nmaximize final(x)").solve("direct").objective == pytest.approx(1.5)

@@ -80,7 +80,7 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     drift = abs(last_weights * scale * departures[:, -1]).sum(axis=1)
     departure = np.where(failed, np.inf, abs(departures).max(axis=(1, 2), initial=0))
     costate_defect = _costate_defects(path, scales, hamiltonian)
-    # From a singular point, such as a root at rest, a simulation fails or stays put, and the costates blow up.
+    # From a singular point, such as a root at rest, a simulation fails or stays put, and costates blow up.
     first = slice(0, None, samples + 1)
     steep = ~np.isfinite(hamiltonian.state_slopes(z[first], weights[first])).all(axis=1)
     if (singular := (failed | steep) & (path.lengths < _BRIEF * path.duration)).any():

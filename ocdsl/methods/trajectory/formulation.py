@@ -14,12 +14,14 @@ import numpy as np
 from ocdsl.lowering.casadi import Integers, Lowering, take
 from ocdsl.methods.trajectory.mesh import Flags
 from ocdsl.methods.trajectory.nlp import Element
+from ocdsl.methods.trajectory.rewrites.common import mapped
 from ocdsl.methods.trajectory.timeline import timeline
+from ocdsl.model.arrays import broadcast
 from ocdsl.model.conditions import Relation, relations
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import flatten, size
 from ocdsl.model.functionals import INSTANTS, Lifted, lift
-from ocdsl.model.graph import ONE, ZERO, apply, combine, gathered, opened, symbol, where
+from ocdsl.model.graph import ONE, ZERO, apply, combine, gathered, opened, substitute, symbol, where
 from ocdsl.model.model import Constraint, Model, State
 from ocdsl_grammar.diagnostics import Span
 
@@ -63,6 +65,8 @@ class Formulation:
 
     @np.errstate(all="ignore")
     def __init__(self, model: Model) -> None:
+        if model.noises:  # they have no effect, or the method would have refused them
+            model = mapped(model, lambda e: substitute(e, {w: broadcast(ZERO, w.shape) for w in model.w}))
         assert model.objective is not None
         self.model, self.discrete = model, model.time.discrete
         terms = [term.value for term in model.objective.terms]

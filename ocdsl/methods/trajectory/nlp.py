@@ -228,8 +228,9 @@ class Solver:
         weights = ca.reshape(ca.densify(ca.mtimes(scatter.T, self.weights)), -1, count)
 
         def diagonal(function: ca.Function, *arguments: ca.MX) -> ca.MX:
-            pattern = ca.kron(ca.Sparsity.diag(count), function.sparsity_out(0))
-            return ca.sparsity_cast(_mapped(function, count)(*arguments), pattern)
+            mapped, pattern = _mapped(function, count), function.sparsity_out(0)
+            entries = ca.project(mapped(*arguments), mapped.sparsity_out(0))  # a call drops constant zeros
+            return ca.sparsity_cast(entries, ca.kron(ca.Sparsity.diag(count), pattern))
 
         outputs = ca.vec(_mapped(element.value, count)(inputs))
         slopes = ca.mtimes(diagonal(element.jacobian, inputs), gather)

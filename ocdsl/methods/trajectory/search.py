@@ -130,9 +130,7 @@ def _unwrapped(path: Path) -> Path:
     """An angle can land on another turn at each node, and no polynomial through those means anything."""
     problem = path.problem
     turned = np.unwrap(path.u, axis=0)
-    turned -= (
-        2 * np.pi * np.round(np.median(turned, axis=0) / (2 * np.pi)) * np.isinf(problem.upper[problem.u])
-    )
+    turned -= 2 * np.pi * np.round(turned.mean(axis=0) / (2 * np.pi)) * np.isinf(problem.upper[problem.u])
     inside = ((turned >= problem.lower[problem.u]) & (turned <= problem.upper[problem.u])).all(axis=0)
     for control in np.flatnonzero(inside & ~problem.affine & (abs(turned - path.u) > 1).any(axis=0)):
         other = replace(path, u=np.where(np.arange(problem.nu) == control, turned, path.u))

@@ -77,7 +77,7 @@ class Transcription:
 
     @cached_property
     def _state_scales(self) -> Array:
-        """At each point. A state that leaves a singular zero, as under a root, is measured by its own size."""
+        """At each point. A state that leaves a singular zero, as under a root, goes by its own size."""
         problem, x = self.problem, abs(self.start.x)
         usual = self.scales.z[problem.x]
         leaving = (problem.start == 0) & fences._singular_at_zero(problem)[problem.x]
