@@ -39,6 +39,12 @@ def presses(path: Path, fence: Formulation) -> bool:
     return bool(((below & (least < lower + near)) | (above & (greatest > upper - near))).any())
 
 
+def hides_a_bound(fence: Formulation, free: Formulation) -> bool:
+    """Whether one of the user's own bounds lies beyond a fence."""
+    bounds = np.array([free.lower, free.upper])
+    return bool((np.isfinite(bounds) & (bounds != [fence.lower, fence.upper])).any())
+
+
 def leaps_a_pole(path: Path) -> bool:
     """Whether a state that is divided by changes its sign, as a rocket's mass can between two nodes."""
     crosses = (path.x.min(axis=0) < 0) & (path.x.max(axis=0) > 0)

@@ -1,12 +1,14 @@
 """The first solution, on a coarse mesh, from the first start that leads to one."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ocdsl.methods.trajectory import failures
 from ocdsl.methods.trajectory.convexity import is_convex
-from ocdsl.methods.trajectory.fences import fenced, leaps_a_pole, presses, steered
+from ocdsl.methods.trajectory.fences import fenced, hides_a_bound, leaps_a_pole, presses, steered
 from ocdsl.methods.trajectory.guess import detour, is_defined, resumed, starts
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.scaling import Scales
@@ -21,7 +23,9 @@ def first_solution(search: Search, steps: int, earlier: Solution | None) -> Atte
     if earlier is not None and (start := resumed(search.problem, steps, earlier)):
         guess, scales = start
         _prepare(search, guess, scales)
-        attempt = search.solve(guess, ROUGH, TEPID if guess.duals else None)
+        attempt = _steered(
+            search, guess, lambda path: search.solve(path, ROUGH, TEPID if path.duals else None)
+        )
         if attempt.usable and not _collapsed(attempt, guess):
             return search.begin(attempt, guess)
     return _from_scratch(search, steps)
@@ -36,7 +40,7 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
             errors.append(failures.undefined(guess))
             break
         _prepare(search, guess, scales)
-        attempt = _steered(search, guess, patient=len(errors) == 3)
+        attempt = _steered(search, guess, partial(_from_guess, search, patient=len(errors) == 3))
         error = None if attempt.usable else failures.failure(attempt)
         if len(errors) < 2 and _is_wild(attempt, error) and (tame := _within_fences(search, guess)):
             attempt, guess, error = tame, replace(tame.path, duals=None), None
@@ -49,7 +53,7 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
             continue
         found.append((attempt, guess))
         if other := detour(guess, attempt.path, scales):
-            rival = _steered(search, other, patient=False)
+            rival = _steered(search, other, partial(_from_guess, search, patient=False))
             if rival.converged and not _collapsed(rival, other):
                 found.append((rival, other))
         if not _collapsed(attempt, guess):
@@ -59,16 +63,13 @@ def _from_scratch(search: Search, steps: int) -> Attempt:
     raise failures.verdict(errors, feasible=feasible)
 
 
-def _steered(search: Search, guess: Path, *, patient: bool) -> Attempt:
+def _steered(search: Search, guess: Path, solve: Callable[[Path], Attempt]) -> Attempt:
     fence = steered(guess)
     if fence is search.problem:
-        return _from_guess(search, guess, patient=patient)
-    attempt = _freed(search, _from_guess(search, replace(guess, problem=fence), patient=patient))
-    return (
-        search.solve(attempt.path, ROUGH, TEPID)
-        if attempt.usable and presses(attempt.path, fence)
-        else attempt
-    )
+        return solve(guess)
+    attempt = _freed(search, solve(replace(guess, problem=fence)))
+    held = attempt.usable and presses(attempt.path, fence)
+    return search.solve(attempt.path, ROUGH, TEPID) if held else attempt
 
 
 def _prepare(search: Search, guess: Path, scales: Scales) -> None:
@@ -132,9 +133,14 @@ def _within_fences(search: Search, guess: Path) -> Attempt | None:
             return free if free.usable and not _collapsed(free, guess) else None
         objectives.append(path.objective)
     gains = -np.diff(objectives)
-    if len(objectives) == len(_REACHES) and gains[0] > scales.objective and (np.diff(gains) > 0).all():
-        raise failures.unbounded(attempt)
-    return None
+    if len(objectives) < len(_REACHES) or gains[0] < scales.objective or (np.diff(gains) <= 0).any():
+        return None
+    free = search.solve(path, ROUGH, TEPID)
+    if free.converged:
+        return free
+    if hides_a_bound(fence, search.problem):
+        return None
+    raise failures.unbounded(attempt)
 
 
 def _ends_at_a_bound(path: Path, scales: Scales) -> bool:
