@@ -14,7 +14,7 @@ from ocdsl.model.expr import Array, Expr, postorder
 def fenced(path: Path, reach: Array) -> Formulation:
     """The problem with nothing further than `reach` from the path, or across a singular zero from it."""
     least, greatest = _extremes(path)
-    signed, reach = _singular_at_zero(path.problem), np.minimum(reach, _turn(path.problem))
+    signed, reach = singular_at_zero(path.problem), np.minimum(reach, _turn(path.problem))
     lower = np.where(signed & (least >= 0), np.maximum(least - reach, 0), least - reach)
     upper = np.where(
         signed & (least < 0) & (greatest <= 0), np.minimum(greatest + reach, 0), greatest + reach
@@ -48,10 +48,10 @@ def hides_a_bound(fence: Formulation, free: Formulation) -> bool:
 def leaps_a_pole(path: Path) -> bool:
     """Whether a state that is divided by changes its sign, as a rocket's mass can between two nodes."""
     crosses = (path.x.min(axis=0) < 0) & (path.x.max(axis=0) > 0)
-    return bool(crosses.any() and (crosses & _singular_at_zero(path.problem)[path.problem.x]).any())
+    return bool(crosses.any() and (crosses & singular_at_zero(path.problem)[path.problem.x]).any())
 
 
-def _singular_at_zero(problem: Formulation) -> Flags:
+def singular_at_zero(problem: Formulation) -> Flags:
     """The quantities that are factors of a divisor, or of what a root or a logarithm is taken of."""
 
     def factors(e: Expr) -> tuple[Expr, ...]:

@@ -80,7 +80,7 @@ class Transcription:
         """At each point. A state that leaves a singular zero, as under a root, goes by its own size."""
         problem, x = self.problem, abs(self.start.x)
         usual = self.scales.z[problem.x]
-        leaving = (problem.start == 0) & fences._singular_at_zero(problem)[problem.x]
+        leaving = (problem.start == 0) & fences.singular_at_zero(problem)[problem.x]
         return np.where(
             leaving & (x > 0), np.clip(100 * np.maximum.accumulate(x), 1e-18 * usual, usual), usual
         )
