@@ -45,6 +45,31 @@ EXACT = {
         3,
     ),
     "fewest steps": (STEPS + "stop when x >= 3.5; minimize total(1)", 4),
+    "steps that just arrive": (STEPS + "stop when x >= 3; minimize total(1)", 3),
+    "steps that just arrive, at a cost": (STEPS + "stop when x >= 3; minimize total(1 + u^2/10)", 3.3),
+    "steps that must go beyond": (STEPS + "stop when x > 3; minimize total(1)", 4),
+    "steps that land on the edge": (
+        "time t in 0..6; state x = 0; next(x) = x + 1; stop when x >= 3; maximize total(0.5^t)",
+        1.75,
+    ),
+    "a thin band": (
+        LINE + "stop when 0.99 <= x <= 1.01; minimize integral(u^2) - 10*final(x)",
+        0.99**2 / 2 - 9.9,
+    ),
+    "the first of many crossings": (
+        "time t in [0, inf]; state x = 1, v = 0; x' = v; v' = -x/25; stop when x <= 0; maximize final(t)",
+        2.5 * math.pi,
+    ),
+    "an arc of the circle": (
+        "time t in [0, 1]; state a in [0, 10] periodic = 1; control u; a' = u; require final(a) >= 7; "
+        "minimize integral(u^2)",
+        1,
+    ),
+    "a whole turn": (
+        "time t in [0, 1]; state a in [0, 1] periodic = free; control u; a' = 0.9 + u; "
+        "require final(a) == initial(a); minimize integral(u^2)",
+        0.01,
+    ),
     "cheapest steps": (STEPS + "stop when x >= 3; minimize total(1 + 4*u^2)", 12),
     "across the seam": (DIAL + "require final(a) == -3; minimize integral(u^2)", (2 * math.pi - 6) ** 2),
     "carried round": (
@@ -111,6 +136,15 @@ def test_closed_forms(name):
     text, exact = EXACT[name]
     solution = solve(text)
     assert abs(solution.objective - exact) <= solution.error <= 1e-5 * max(1, abs(exact))
+
+
+def test_loaded_data_drives_the_dynamics(tmp_path):
+    (tmp_path / "wind.csv").write_text("time,speed\n0,0\n1,1\n2,2\n")
+    wind = 'interp(t, load("wind.csv", "time"), load("wind.csv", "speed"))'
+    text = LINE.replace("x' = u", f"x' = u + {wind}") + "require final(x) == 0; minimize integral(u^2)"
+    (tmp_path / "drift.oc").write_text(text.replace("; ", "\n"))
+    solution = ocdsl.load(tmp_path / "drift.oc").solve("direct")
+    assert abs(solution.objective - 2) <= solution.error <= 1e-5
 
 
 def test_a_stop_leaves_only_the_users_variables():

@@ -42,6 +42,28 @@ EXACT = {
         "minimize total(u @ u) - 9*final(x[1])",
         -8.5,
     ),
+    "the length of a thrust": (
+        "time t in [0, 3]; state x[2] = 0, v[2] = 0; control u[2]; x' = v; v' = u; "
+        "require final(x) == [0.6, 0.8], final(v) == [0, 0], norm(u) <= 1; minimize integral(norm(u))",
+        FUEL,
+    ),
+    "fuel and time": (
+        CART.replace("time t in [0, 3]", "variable T; time t in [0, T]")
+        + PARKED
+        + "minimize T + integral(abs(u))",
+        2 * math.sqrt(3),
+    ),
+    "work": (CART + PARKED + "minimize integral(abs(u*v))", (FUEL / 2) ** 2),
+    "a family of integrals": (
+        PLANE + "require final(x) == [1, -2]; minimize sum(i*integral(abs(u[i]) + u[i]^2) for i in 1..2)",
+        14,
+    ),
+    "the greater of two costs": (LINE + "minimize max(2*integral(u^2), (final(x) - 2)^2)", 1),
+    "a battery with losses": (
+        "time t in 0..3; state s in [0, 9] = 0; control u in [-3, 3]; next(s) = s + 0.8*max(u, 0) + min(u, 0); "
+        "minimize total((1 + 2*t) * max(0, 2 + u))",
+        5 + 3 * 1.6,
+    ),
     "burning fuel would pay": (
         SLOW + "state m = 0; m' = abs(u); require final(x) == 1; minimize integral(u^2) - final(m)/2",
         0,

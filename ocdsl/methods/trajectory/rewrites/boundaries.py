@@ -48,9 +48,9 @@ def solve(model: Model, start: Solution | None, inner: Solve, tol: float) -> Sol
 
     def cost(turns: tuple[int, ...]) -> float:
         if turns not in tried:
-            unwrapped = _unwrapped(model, dict(zip(dials, turns, strict=True)))
+            problem = unwrapped(model, dict(zip(dials, turns, strict=True)))
             tried[turns] = attempt(
-                inner, unwrapped, start and _unwound(model, start), lambda s: _wrapped(model, s)
+                inner, problem, start and _unwound(model, start), lambda s: wrapped(model, s)
             )
         return cost_of(tried[turns])
 
@@ -101,7 +101,7 @@ def _wrap(state: State) -> Expr:
     return lower + apply("mod", state.symbol - lower, upper - lower)
 
 
-def _unwrapped(model: Model, turns: dict[_Dial, int]) -> Model:
+def unwrapped(model: Model, turns: dict[_Dial, int]) -> Model:
     wraps = {state.symbol: _wrap(state) for state in model.states if state.boundary == "periodic"}
     seen = mapped(model, lambda e: substitute(e, wraps))
     states = []
@@ -151,7 +151,7 @@ def _unwound(model: Model, solution: Solution) -> Solution:
     return replace(solution, trajectory=trajectory)
 
 
-def _wrapped(model: Model, solution: Solution) -> Solution:
+def wrapped(model: Model, solution: Solution) -> Solution:
     """A value on the seam, to within rounding, is left at the end that it has come to."""
     trajectory = dict(solution.trajectory)
     for state in model.states:

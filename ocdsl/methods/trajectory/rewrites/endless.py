@@ -1,28 +1,25 @@
 """An infinite horizon, as finite ones that grow until the rest no longer counts."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from ocdsl.methods.trajectory.rewrites import horizons
 from ocdsl.methods.trajectory.rewrites.common import (
     Solve,
+    along,
     answered,
-    at_start,
     attempt,
     ending,
     final,
-    helper,
     with_terms,
     without,
 )
 from ocdsl.model.arrays import entries
-from ocdsl.model.conditions import relations
-from ocdsl.model.expr import Array, Expr, postorder
-from ocdsl.model.flat import Jacobian, flatten, size
+from ocdsl.model.expr import Array
 from ocdsl.model.functionals import discounted, functionals, split
-from ocdsl.model.graph import ONE, ZERO, apply, const, gathered, reduce, substitute, where
+from ocdsl.model.graph import ZERO, apply, const, substitute
 from ocdsl.model.model import Constraint, Model
 from ocdsl.results.solution import Solution, SolveError
 
@@ -40,50 +37,90 @@ def solve(model: Model, start: Solution | None, inner: Solve, tol: float, shorte
     assert model.objective is not None
     found = discounted(model, split(model.objective.value).running)
     rho = max(0.0, float(model.value(found[0]))) if found else 0.0
-    shortest = max(shortest, 2 * _last_event(model))
-    pace = _time_scale(model)
-    if rho and (resting := _resting(model, rho)) is not None:
+    shortest = max(shortest, 2 * horizons.last_event(model))
+    pace = horizons.time_scale(model)
+    if rho and (resting := horizons.resting(model, rho)) is not None:
 
         def lengthened(problem: Model, earlier: Solution | None) -> Solution:
-            return _lengthened(problem, earlier, inner, tol, max(min(2 / rho, 20 * pace), 4 * pace), rho)
+            length = max(min(2 / rho, 20 * pace), 4 * pace)
+            return _shown(_lengthened(problem, earlier, inner, tol, length, rho), rho)
 
         helpers = resting.variables[len(model.variables) :]
         outcome = attempt(lengthened, resting, start, lambda solution: without(solution, helpers))
-        if isinstance(outcome, Solution):
-            return outcome
-    return _lengthened(model, start, inner, tol, max(shortest, 4 / rho if rho else 4 * pace), rho)
+        if isinstance(outcome, Solution) or outcome.status == "unbounded":
+            return answered(outcome)
+    found = _lengthened(model, start, inner, tol, max(shortest, 4 / rho if rho else 4 * pace), rho)
+    if _profits_from_the_end(model, found[-1], tol):
+
+        def held(problem: Model, earlier: Solution | None) -> Solution:
+            assert earlier is not None
+            return inner(_held_to_course(problem, earlier), earlier)
+
+        found = _lengthened(model, found[-1], held, tol, np.ptp(found[-1].t), rho)
+        if _profits_from_the_end(model, found[-1], tol):
+            raise _failure(model, found[-1:])
+    return _shown(found, rho)
 
 
 def _lengthened(
     model: Model, start: Solution | None, inner: Solve, tol: float, length: float, rho: float
-) -> Solution:
+) -> list[Solution]:
+    """The answers on ever longer horizons, up to the first whose tail is within the tolerance."""
     t0 = float(model.value(model.time.start))
     found: list[Solution] = []
     targeted = any(f.op == "final" for f in functionals(*(c.condition for c in model.constraints)))
-    retries = 2 if targeted else 0  # a target may be out of reach in a short time
+    retries = 2 if targeted else 0  # rest may be out of reach in a short time
+    confined = bool(model.constraints) or any(map(model.bounded, model.states))
     for _ in range(_MOST_HORIZONS):
         length = math.ceil(length) if model.time.discrete else length
         if model.time.discrete and length > _MOST_STEPS:
             break
-        finite = ending(model, const(t0 + length))
+        finite = ending(model, const(float(t0 + length)))
         outcome = attempt(inner, finite, _stretched(found[-1], t0 + length, model) if found else start)
         if isinstance(outcome, SolveError):
             if outcome.status == "infeasible" and not found and retries:
                 length, retries = 4 * length, retries - 1
                 continue
-            if outcome.status in ("infeasible", "unbounded") or not _grows(found, 2):
-                answered(outcome)
+            if not _diverges(found) or (confined and outcome.status == "infeasible"):
+                raise outcome
             break
         found.append(outcome)
-        scale = max(sum(map(abs, outcome.terms.values())), outcome.error / tol)
-        if (tail := _tail(found, rho)) <= tol * scale:
-            return _shown(outcome, found[-2], tail, rho)
-        if _grows(found, 9) or (
-            _grows(found, 3) and abs(outcome.objective) > 1e12 * abs(found[0].objective) > 0
-        ):
+        if _tail(found, rho) <= tol * _scale(outcome, tol):
+            return found
+        if _grows(found, 9) or (_grows(found, 3) and _changes(found)[-1] > 1e12 * _changes(found)[-4]):
             break
         length = _longer(length, found, rho)
     raise _failure(model, found)
+
+
+def _scale(solution: Solution, tol: float) -> float:
+    return max(sum(map(abs, solution.terms.values())), solution.error / tol)
+
+
+def _profits_from_the_end(model: Model, solution: Solution, tol: float) -> bool:
+    """Whether the cost stirs again near the end however far off that is, as when a stock is used up there."""
+    assert model.objective is not None
+    running, t = split(model.objective.value).running, solution.t
+    if running.whole:
+        return False
+    late = t >= t[-1] - np.ptp(t) / 4
+    costs = np.nan_to_num(abs(along(model, solution)(running)), posinf=0)[late]
+    return bool(np.trapezoid(costs, t[late]) > max(1e-4, 100 * tol) * _scale(solution, tol))
+
+
+def _held_to_course(model: Model, earlier: Solution) -> Model:
+    """Made to end where the earlier path is at half time."""
+    middle = int(np.searchsorted(earlier.t, (earlier.t[0] + earlier.t[-1]) / 2))
+    pins = [
+        Constraint(apply("eq", final(element), float(value)), True, None, state.span)
+        for state in model.states
+        for element, value in zip(entries(state.symbol), earlier[state.name][middle].flat, strict=True)
+    ]
+    return replace(model, constraints=(*model.constraints, *pins))
+
+
+def _diverges(found: list[Solution]) -> bool:
+    return _grows(found, 2) or (_grows(found, 1) and _changes(found)[-1] > 100 * _changes(found)[-2])
 
 
 def _longer(length: float, found: list[Solution], rho: float) -> float:
@@ -111,7 +148,9 @@ def _tail(found: list[Solution], rho: float) -> float:
     errors = np.array([solution.error for solution in found])
     quiet = changes <= errors[1:] + errors[:-1]
     if len(changes) >= (1 if rho else 2) and quiet[-1]:
-        return float(changes[-1])
+        before, last = (np.ptp(solution.t) for solution in found[-2:])
+        stretches_left = math.exp(-rho * before) / (rho * (last - before)) if rho else 1
+        return float(changes[-1] * max(1, stretches_left))
     if len(changes) < 3 or not changes[-3:-1].all():
         return math.inf
     ratio = (changes[-2:] / changes[-3:-1]).max()
@@ -125,7 +164,7 @@ def _failure(model: Model, found: list[Solution]) -> SolveError:
         return SolveError("not converged", f"{subject} needs a horizon of more than {_MOST_STEPS} steps")
     last = replace(found[-1], error=math.inf, feedback=None, cost_to_go=None)
     reached = f"{model.time.symbol.name} = {last.t[-1]:.4g}"
-    if not _grows(found, 2):
+    if not _diverges(found):
         return SolveError("not converged", f"{subject} has not settled on a horizon up to {reached}", last)
     status = "infinite" if last.objective > found[-2].objective else "unbounded"
     message = f"{subject} diverges: it still grows at {reached}; discount it more, or end the horizon"
@@ -147,12 +186,14 @@ def _stretched(solution: Solution, end: float, model: Model) -> Solution:
     )
 
 
-def _shown(solution: Solution, shorter: Solution, tail: float, rho: float) -> Solution:
+def _shown(found: list[Solution], rho: float) -> Solution:
     """The first half, which the end has not bent, with costates in the money of their time."""
-    t = solution.t
+    shorter, solution = found[-2:]
+    t, tail = solution.t, _tail(found, rho)
     until = t[0] + min((t[-1] - t[0]) / 2, -math.log(_FAINT) / rho if rho else math.inf)
     count = max(2, int(np.searchsorted(t, until, "right")))
-    worth = np.exp(rho * t[:count])
+    origin = t[0] if abs(rho * t[0]) > 500 else 0  # a discount from time 0 would be out of range
+    worth = np.exp(rho * (t[:count] - origin))
     diagnostics = {**solution.diagnostics, "horizon": float(t[-1]), "tail_error": tail}
     if "switch_times" in diagnostics:
         diagnostics["switch_times"] = [time for time in diagnostics["switch_times"] if time <= until]
@@ -168,96 +209,3 @@ def _shown(solution: Solution, shorter: Solution, tail: float, rho: float) -> So
         },
         diagnostics=diagnostics,
     )
-
-
-def _resting(model: Model, rho: float) -> Model | None:
-    """The problem that ends at rest and pays for staying there, if time matters only by the discount.
-
-    Unlike a bare end, that leaves no reason to use up a stock, and the discount need not be outlasted.
-    """
-    assert model.objective is not None
-    t, rates = model.time.symbol, [state.dynamics[-1].rate for state in model.states]
-    conditions = [c.condition for c in model.constraints]
-    if model.phases or any(t in e.symbols or e.whole for e in rates + conditions) or not _steerable(model):
-        return None
-    for term in model.objective.terms:
-        cost = split(term.value)
-        found = (const(rho), ZERO) if cost.running is ZERO else discounted(model, cost.running)
-        if cost.rest is not ZERO or cost.waypoints or not found or t in found[1].symbols:
-            return None
-        if not math.isclose(model.value(found[0]), rho):
-            return None
-    held = [helper(u.name, "variable", u.set.span, u.set.lower, u.set.upper) for u in model.controls]
-    at_rest = {u: variable.symbol for u, variable in zip(model.u, held, strict=True)}
-
-    def last(e: Expr) -> Expr:
-        return final(substitute(e, at_rest))
-
-    constraints = list(model.constraints)
-    for state, rate in zip(model.states, rates, strict=True):
-        drifts = entries(rate - state.symbol if model.time.discrete else rate)
-        constraints += [
-            Constraint(apply("eq", last(e), 0), True, None, state.span) for e in drifts if e is not ZERO
-        ]
-    constraints += [_at_end(c, last) for c in model.constraints if c.condition.mentions("control")]
-    forever = 1 / (-math.expm1(-rho) if model.time.discrete else rho)
-    guesses = {at_rest[u]: guess for u, guess in model.guesses.items() if u in at_rest}
-    return replace(
-        with_terms(model, lambda term: term + forever * last(split(term).running)),
-        variables=(*model.variables, *held),
-        constraints=tuple(constraints),
-        guesses={**model.guesses, **guesses},
-    )
-
-
-def _at_end(constraint: Constraint, last: Callable[[Expr], Expr]) -> Constraint:
-    condition = ONE
-    for relation in relations(constraint.condition):
-        if relation.test.mentions("control"):
-            test = apply(relation.test.op, *map(last, relation.test.args))
-            condition = apply(
-                "and", condition, reduce("all", relation.over, where(relation.guard, test, ONE))
-            )
-    return Constraint(condition, True, None, constraint.span)
-
-
-def _steerable(model: Model) -> bool:
-    """Whether the controls reach every state. One that goes its own way never quite comes to rest."""
-    reached = set(model.u)
-    while more := {s.symbol for s in model.states if s.dynamics[-1].rate.symbols & reached} - reached:
-        reached |= more
-    return reached.issuperset(model.x)
-
-
-def _time_scale(model: Model) -> float:
-    """Of the fastest motion at the start; 1 where the dynamics show none."""
-    if model.time.discrete or not 0 < size(model.x) <= 200:
-        return 2.0
-    slopes = Jacobian([state.dynamics[0].rate for state in model.states], model.x)(at_start(model))
-    speed = np.abs(np.linalg.eigvals(np.nan_to_num(slopes, posinf=0, neginf=0))).max()
-    return float(np.clip(1 / speed, 1e-6, 1e3)) if speed > 1e-6 else 1.0
-
-
-def _last_event(model: Model) -> float:
-    """How long it takes until phases, waypoints and passing changes in time are all over."""
-    t, t0 = model.time.symbol, float(model.value(model.time.start))
-    times = [phase.end for phase in model.phases[:-1]]
-    times += [f.args[0] for f in functionals(*model.expressions) if f.op == "at"]
-    latest = max((float(model.value(time)) - t0 for time in times if time.constant), default=0.0)
-
-    def of_time(e: Expr) -> bool:
-        return not e.whole and not e.mentions("state", "control", "variable", "noise", "increment")
-
-    parts = postorder(*model.expressions, children=lambda e: () if of_time(e) else e.args)
-    signals = [
-        gathered(e.free, e) for e in parts if t in e.symbols and of_time(e) and not (e.shape and e.free)
-    ]
-    if signals:
-        grid = np.geomspace(1e-3, 1e6, 8192)
-        with np.errstate(all="ignore"):
-            values = flatten(model.at({t: t0 + grid}), signals)
-            departures = abs(values - values[-1])
-            astir = departures > departures.max(axis=0) / 2
-        ends = (grid[:, None] * astir).max(axis=0)
-        latest = max(latest, ends[ends < 1e5].max(initial=0))
-    return latest

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ocdsl.methods.trajectory.rewrites.bends import Kinked
 from ocdsl.methods.trajectory.rewrites.common import Outcome, Solve, along, answered, attempt, without
-from ocdsl.methods.trajectory.rewrites.slacks import Kinked, Relaxation
+from ocdsl.methods.trajectory.rewrites.slacks import Relaxation
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 

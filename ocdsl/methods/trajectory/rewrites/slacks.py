@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ocdsl.methods.trajectory.rewrites.bends import Kinked, bend, branches, components
 from ocdsl.methods.trajectory.rewrites.common import helper, mapped, with_dynamics, with_terms
 from ocdsl.methods.trajectory.rewrites.ranges import Ranges
 from ocdsl.model.arrays import entries
 from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.conditions import Relation, relations
-from ocdsl.model.expr import REDUCTIONS, Expr, node, postorder
+from ocdsl.model.expr import REDUCTIONS, Expr, node
 from ocdsl.model.flat import element_name
 from ocdsl.model.functionals import INSTANTS, bare
 from ocdsl.model.graph import (
@@ -34,41 +35,7 @@ from ocdsl.model.graph import (
 )
 from ocdsl.model.model import Constraint, Model, Quantity
 
-_BENDS = {"abs": 1, "max": 1, "greatest": 1, "min": -1, "least": -1}  # 1 is convex
-_SUMS = ("add", "sum")
 _MOST_BRANCHES = 64  # of a constraint; beyond that, slacks are fewer
-
-
-class Kinked:
-    """Contains every expression that holds a kink whose place depends on what is chosen."""
-
-    def __init__(self) -> None:
-        self._known: dict[Expr, bool] = {}
-
-    def __contains__(self, expr: Expr) -> bool:
-        for e in postorder(expr, children=lambda e: () if e in self._known or e.constant else e.args):
-            if e not in self._known:
-                self._known[e] = not e.constant and bool(_bend(e) or any(self._known[a] for a in e.args))
-        return self._known[expr]
-
-
-def _bend(e: Expr) -> int:
-    """1 for a convex kink, -1 for a concave one, and 0 for anything else."""
-    if e.op == "sqrt":
-        return int(_is_thrust(e))
-    return _BENDS.get(e.op, 0) if e.whole or e.mentions("state", "control", "variable") else 0
-
-
-def _is_thrust(e: Expr) -> bool:
-    """Whether it is the 2-norm of controls, which has a kink where they all vanish."""
-    squares = postorder(e.args[0], children=lambda p: p.args if p.op in _SUMS else ())
-    square = all(
-        p.op in _SUMS
-        or (p.op == "pow" and p.args[1] is const(2))
-        or (p.op == "mul" and p.args[0] is p.args[1])
-        for p in map(opened, squares)
-    )
-    return square and e.mentions("control") and not e.whole and not e.mentions("state", "time")
 
 
 @dataclass(frozen=True)
@@ -96,10 +63,10 @@ class Relaxation:
         self.controls: dict[Quantity, Expr] = {}  # each control that was split, in the helpers
         self.gaps: list[tuple[Expr, Expr]] = []  # a kink in the dynamics, and its stand-in
 
-        smooth = with_terms(model, lambda term: self._bound(term, 1, None))
+        # The dynamics have the first claim on a control's split: only that ties their slacks together.
+        smooth = with_dynamics(model, self._rate) if in_dynamics else model
+        smooth = with_terms(smooth, lambda term: self._bound(term, 1, None))
         constraints = [new for old in model.constraints for new in self._constraints(old)]
-        if in_dynamics:
-            smooth = with_dynamics(smooth, self._rate)
         self.changed = bool(self.helpers) or constraints != list(model.constraints)
         self.model = self._assembled(replace(smooth, constraints=(*constraints, *self._limits)))
 
@@ -112,10 +79,10 @@ class Relaxation:
         return self._done[e, sign, instant]
 
     def _smooth(self, e: Expr, sign: int, instant: Expr | None) -> Expr:
-        if _bend(e) == sign and e.op == "sqrt":
+        if bend(e) == sign and e.op == "sqrt":
             return self._length(e) if instant is None else e
-        if _bend(e) == sign:
-            return sign * self._greatest(e, [sign * branch for branch in self._branches(e)], instant)
+        if bend(e) == sign:
+            return sign * self._greatest(e, [sign * branch for branch in branches(e)], instant)
         e = self._unrolled(e)
         within = e if e.op in INSTANTS else None if e.op in ("integral", "total") else instant
         trends = self._ranges.trends(e)
@@ -128,26 +95,8 @@ class Relaxation:
             plain = combine(REDUCTIONS[plain.op][0], instances(plain.bound, plain.args[0]))
         return plain
 
-    def _branches(self, kink: Expr) -> list[Expr]:
-        """What it is the greatest of, or the least."""
-        if kink.op == "abs":
-            return [kink.args[0], -kink.args[0]]
-
-        def parts(e: Expr) -> list[Expr]:
-            if _BENDS.get(e.op) != _BENDS[kink.op]:
-                return []
-            return (
-                self._branches(e)
-                if e.op == "abs"
-                else instances(e.bound, e.args[0])
-                if e.bound
-                else [*e.args]
-            )
-
-        return [e for e in postorder(kink, children=parts) if _BENDS.get(e.op) != _BENDS[kink.op]]
-
-    def _greatest(self, kink: Expr, branches: list[Expr], instant: Expr | None) -> Expr:
-        *others, base = sorted(branches, key=lambda branch: branch.constant)
+    def _greatest(self, kink: Expr, choices: list[Expr], instant: Expr | None) -> Expr:
+        *others, base = sorted(choices, key=lambda branch: branch.constant)
         if len(others) == 1 and instant is None and (hinge := self._hinge(others[0] - base)) is not None:
             return self._bound(base, 1, None) + hinge
         span = self._original.locate(kink, self._span)
@@ -157,7 +106,7 @@ class Relaxation:
         slack = helper(label, "control" if on_path else "variable", span, ZERO)
         self.helpers.append(slack)
         if on_path:
-            self.meanings[slack.symbol] = combine("max", branches) - base
+            self.meanings[slack.symbol] = combine("max", choices) - base
         ceiling = self._bound(base, 1, instant) + slack.symbol
         for branch in others:
             excess = self._bound(branch, 1, instant) - ceiling
@@ -167,12 +116,21 @@ class Relaxation:
         return ceiling
 
     def _length(self, norm: Expr) -> Expr:
-        span = self._original.locate(norm, self._span)
-        slack = helper(self._original.source.excerpt(span), "control", span, ZERO)
-        self.helpers.append(slack)
-        self.meanings[slack.symbol] = norm
-        self._limits.append(Constraint(apply("le", norm.args[0], slack.symbol**2), False, None, span))
-        return slack.symbol
+        """A vector as a length times a direction. The cone `u @ u <= s^2` has no slope at its tip."""
+        span, vector = self._original.locate(norm, self._span), components(norm)
+        label = self._original.source.excerpt(span)
+        length, direction = (
+            helper(label, "control", span, ZERO),
+            [helper(label, "control", span) for _ in vector],
+        )
+        self.helpers += [length, *direction]
+        self.meanings[length.symbol] = norm
+        tests = [apply("le", combine("add", [d.symbol**2 for d in direction]), 1)]
+        for d, component in zip(direction, vector, strict=True):
+            self.meanings[d.symbol] = where(apply("lt", 0, norm), component / norm, 0)
+            tests.append(apply("eq", component, length.symbol * d.symbol))
+        self._limits += [Constraint(test, False, None, span) for test in tests]
+        return length.symbol
 
     def _hinge(self, line: Expr) -> Expr | None:
         """`max(0, line)`, if the line is straight in one element of one control and holds nothing else."""
@@ -239,10 +197,9 @@ class Relaxation:
                 found.append(where(guard, test, ONE))
                 continue
             excess = test.args[0] - test.args[1]
-            if (
-                test.args[1].constant and opened(test.args[0]).op == "sqrt"
-            ):  # the limit is smooth when squared
-                excess = opened(test.args[0]).args[0] - test.args[1] * apply("abs", test.args[1])
+            size, limit = opened(test.args[0]), test.args[1]
+            if size.op == "sqrt" and limit.constant and (size, 1, None) not in self._done:
+                excess = size.args[0] - limit * apply("abs", limit)  # squared, it needs no slack
             cases = self._cases(excess, 1) or [excess]
             found += [where(guard, apply("le", self._bound(case, 1, None), 0), ONE) for case in cases]
         return found
@@ -251,9 +208,8 @@ class Relaxation:
         """What `e` is the greatest of (the least, for -1), as far as sums show it; none if too many."""
         if e not in self._kinked or not sign:
             return [e]
-        if _BENDS.get(e.op) == sign:
-            branches = self._branches(e)
-            return [case for branch in branches for case in self._cases(branch, sign) or [branch]]
+        if bend(e) == sign and e.op != "sqrt":
+            return [case for branch in branches(e) for case in self._cases(branch, sign) or [branch]]
         e = self._unrolled(e)
         scaled = e.op in ("mul", "div") and e.args[1] not in self._kinked
         scaled |= e.op == "mul" and e.args[0] not in self._kinked
@@ -262,8 +218,7 @@ class Relaxation:
         parts = [self._cases(a, sign * k) for a, k in zip(e.args, self._ranges.trends(e), strict=True)]
         if math.prod(map(len, parts)) > _MOST_BRANCHES:
             return []
-        cases = [rebuild(e, args) for args in itertools.product(*parts)]
-        return cases
+        return [rebuild(e, args) for args in itertools.product(*parts)]
 
     def _rate(self, rate: Expr) -> Expr:
         """Kinks of controls alone are relaxed, in the hope that nothing is gained by it."""
@@ -271,14 +226,8 @@ class Relaxation:
         def relaxed(e: Expr) -> Expr:
             if e not in self._kinked:
                 return e
-            costly = (e, _bend(e), None) in self._done
-            if (
-                _bend(e)
-                and (costly or e.op in ("abs", "sqrt"))
-                and e.mentions("control")
-                and not e.mentions("state")
-            ):
-                self.gaps.append((e, self._bound(e, _bend(e), None)))
+            if bend(e) and e.mentions("control") and not e.mentions("state"):
+                self.gaps.append((e, self._bound(e, bend(e), None)))
                 return self.gaps[-1][1]
             e = self._unrolled(e)
             return e if e.op == "get" else rebuild(e, [relaxed(arg) for arg in e.args])

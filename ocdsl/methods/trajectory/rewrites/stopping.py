@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.trajectory.rewrites import endless
+from ocdsl.methods.trajectory.rewrites.arrival import DEPTH, at_once, crosses
 from ocdsl.methods.trajectory.rewrites.common import (
     Outcome,
     Solve,
@@ -25,7 +25,7 @@ from ocdsl.methods.trajectory.rewrites.common import (
 from ocdsl.methods.trajectory.rewrites.logic import alternatives
 from ocdsl.methods.trajectory.rewrites.ranges import Ranges
 from ocdsl.model import calculus
-from ocdsl.model.expr import Array, Expr
+from ocdsl.model.expr import Expr
 from ocdsl.model.flat import flatten
 from ocdsl.model.functionals import functionals, split
 from ocdsl.model.graph import INF, ONE, ZERO, apply, combine, const, substitute, where
@@ -34,7 +34,6 @@ from ocdsl.results.solution import Solution, SolveError
 
 _MOST_STEPS = 200  # tried one by one
 _PATIENCE = 8  # later steps that are tried beyond the best, on a horizon that is longer than `_MOST_STEPS`
-_DEPTH = 1e-5  # how far, relative to its range, a path may dip into the condition without having stopped
 
 
 def applies(model: Model) -> bool:
@@ -58,7 +57,7 @@ def solve(model: Model, start: Solution | None, inner: Solve, tol: float) -> Sol
     stopping = _Stopping(model, start, inner, tol)
     first = at_start(model)
     if any(all(first(test) for test in way) for way in stopping.ways):
-        return _at_once(model)
+        return at_once(model)
     ends = stopping.steps() if model.time.discrete else map(stopping.by, stopping.ways)
     outcomes = list(ends)
     return best([*outcomes, *stopping.never(outcomes)])
@@ -83,7 +82,7 @@ class _Stopping:
         tests += [apply("le", final(rate), 0) for rate in self._entries(way)]
         tests += [] if end.constant else [apply("le", time.symbol, end)]
         problem = replace(ending(model, time.symbol), variables=(*model.variables, time))
-        outcome = self._not_before(self._with(problem, tests, once=True), ends=True)
+        outcome = self._not_before(self._with(problem, tests, once=True), way)
         if isinstance(outcome, SolveError):
             outcome.solution = outcome.solution and without(outcome.solution, [time])
             return outcome
@@ -111,7 +110,7 @@ class _Stopping:
             for way in self.ways:
                 tests = [apply(test.op, *map(final, test.args)) for test in way]
                 problem = self._with(ending(model, const(self._t0 + count)), tests, once=True)
-                outcome = self._not_before(problem, ends=True)
+                outcome = self._not_before(problem, way)
                 if cost_of(outcome) < least - self._tol * abs(cost_of(outcome)):
                     least, found = cost_of(outcome), count
                 yield outcome
@@ -139,7 +138,7 @@ class _Stopping:
         length = self._ranges(model.time.end)[0] - self._t0
         if not model.endless:
             if least == math.inf or self._floor(length, self._cost.terminal) < least:
-                yield self._not_before(model, ends=False)
+                yield self._not_before(model, None)
             return
         slope = calculus.partial(self._cost.terminal, model.time.symbol)
         timed = slope.constant and model.value(slope) > 0  # the end time of such a path is infinite
@@ -149,36 +148,62 @@ class _Stopping:
         longest = max((s.t[-1] - self._t0 for s in stops if isinstance(s, Solution)), default=0)
 
         def unstopped(problem: Model, start: Solution | None) -> Solution:
-            return best([self._not_before(problem, ends=False, start=start)])
+            return best([self._not_before(problem, None, start=start)])
 
         def forever(problem: Model, start: Solution | None) -> Solution:
             return endless.solve(problem, start, unstopped, self._tol, shortest=4 * longest)
 
         yield attempt(forever, model, self._start)
 
-    def _not_before(self, problem: Model, *, ends: bool, start: Solution | None = None) -> Outcome:
-        """Keeping clear of the condition is demanded only if the path does not do so by itself."""
+    def _not_before(self, problem: Model, way: list[Expr] | None, start: Solution | None = None) -> Outcome:
+        """The best path that does not stop until it ends, which it does by `way` or with the horizon.
+
+        Keeping clear of the condition is demanded only if the path does not do so by itself.
+        """
         start = start or self._start
         outcome = attempt(self._inner, problem, start)
         if isinstance(outcome, SolveError) and outcome.status == "infeasible":
             return outcome
-        if isinstance(outcome, Solution) and not self._stops_early(problem, outcome):
-            return outcome
-        t, end = problem.time.symbol, problem.time.end
-        before = apply("lt", t, end) if problem.time.discrete and ends else ONE
-        clear = [where(before, test, ONE) for way in self.ways if (test := self._clear_of(way)) is not ONE]
-        if clear:
-            outcome = attempt(self._inner, self._with(problem, clear, once=False), start)
-        if isinstance(outcome, Solution) and self._stops_early(problem, outcome):
-            message = (
-                f"the best path that was found meets the `stop when` (line {self._span.line}) before its end"
+        if isinstance(outcome, SolveError) or self._stops_early(problem, outcome):
+            kept = self._kept_clear(problem, {})
+            outcome = (
+                outcome if kept.constraints == problem.constraints else attempt(self._inner, kept, start)
             )
+        if isinstance(outcome, SolveError):
+            return outcome
+        if self._stops_early(problem, outcome):
+            message = f"the best path found meets the `stop when` (line {self._span.line}) before its end"
             return SolveError("infeasible" if problem.time.discrete else "not converged", message, outcome)
-        return outcome
+        return self._strictly(problem, way or [], outcome) if problem.time.discrete else outcome
 
-    def _clear_of(self, way: list[Expr]) -> Expr:
+    def _strictly(self, problem: Model, way: list[Expr], solution: Solution) -> Outcome:
+        """A step that lands on an edge counts as on the wanted side only if it can be moved there."""
+        at, margins = along(problem, solution), {}
+        for test in dict.fromkeys(test for tests in self.ways for test in tests):
+            distances = abs(at(_excess(test)))
+            margin = DEPTH * float(distances.max() or 1)
+            deciding = distances[:-1] if test.op == "le" else distances[-1:] if test in way else distances[:0]
+            if test.op != "eq" and (deciding < margin).any():
+                margins[test] = margin
+        if not margins:
+            return solution
+        beyond = [apply("le", final(_excess(e)), -margins[e]) for e in way if e.op == "lt" and e in margins]
+        moved = attempt(
+            self._inner, self._with(self._kept_clear(problem, margins), beyond, once=True), solution
+        )
+        return moved if isinstance(moved, SolveError) else solution
+
+    def _kept_clear(self, problem: Model, margins: dict[Expr, float]) -> Model:
+        before = apply("lt", problem.time.symbol, problem.time.end) if problem.time.discrete else ONE
+        tests = [self._clear_of(way, margins) for way in self.ways]
+        return self._with(
+            problem, [where(before, test, ONE) for test in tests if test is not ONE], once=False
+        )
+
+    def _clear_of(self, way: list[Expr], margins: dict[Expr, float]) -> Expr:
         if all(test.op != "eq" for test in way):
-            return apply("le", 0, combine("max", [_excess(test) for test in way]))
+            rooms = [_excess(test) - (margins.get(test, 0) if test.op == "le" else 0) for test in way]
+            return apply("le", 0, combine("max", rooms))
         side = np.sign(at_start(self._model)(_excess(way[0])))
         if len(way) > 1 or self._model.time.discrete or np.isnan(side):
             return ONE
@@ -195,9 +220,9 @@ class _Stopping:
             excess = excess / np.maximum(abs(excess).max(axis=0), 1e-300)
             equal = np.array([test.op == "eq" for test in way], bool)
             if problem.time.discrete:
-                met = np.where(equal, abs(excess) < _DEPTH**2, excess < -_DEPTH).all(axis=1)[:-1]
+                met = np.where(equal, abs(excess) < DEPTH**2, excess < -DEPTH).all(axis=1)[:-1]
             else:
-                met = _crosses(excess, equal) & smooth
+                met = crosses(excess, equal) & smooth
             if met.any():
                 return True
         return False
@@ -209,52 +234,3 @@ class _Stopping:
 
 def _excess(test: Expr) -> Expr:
     return test.args[0] - test.args[1]
-
-
-def _crosses(excess: Array, equal: NDArray[np.bool_]) -> Array:
-    """Whether every comparison holds at once somewhere on the straight line between each two rows."""
-    if equal.sum() > 1:  # a path misses a point by as little as it likes
-        return np.zeros(len(excess) - 1, bool)
-    last_clear = len(excess) - 1 - (abs(excess[::-1]) > _DEPTH).argmax(axis=0)
-    approach = np.sign(excess[last_clear, np.arange(len(equal))])  # arriving at an equality is no crossing
-    level = -_DEPTH * np.where(equal, approach, 1)
-    a, b = excess[:-1] - level, excess[1:] - level
-    with np.errstate(all="ignore"):
-        root = a / (a - b)
-    entered = np.where(equal | (a > 0), np.where(a * b < 0, root, np.inf), 0)
-    left = np.where(equal | (b > 0), np.where(a * b < 0, root, -np.inf), 1)
-    return np.asarray(entered.max(axis=1, initial=0) <= left.min(axis=1, initial=1))
-
-
-def _at_once(model: Model) -> Solution:
-    """The condition holds at the start, so nothing happens."""
-    assert model.objective is not None and model.stop is not None
-    at = at_start(model)
-
-    def value(e: Expr) -> float:
-        while found := [f for f in functionals(e) if not f.args[-1].whole]:
-            e = substitute(e, {f: ZERO if f.op in ("integral", "total") else f.args[-1] for f in found})
-        return float(at(e))
-
-    if model.variables or np.isnan(flatten(at, model.x)).any():
-        raise Unfit(model.stop.span, "the process stops at its start, with quantities still to be chosen")
-    for constraint in model.constraints:
-        if not constraint.condition.mentions("control") and not value(constraint.condition):
-            message = (
-                f"the process stops at its start, where the constraint on line {constraint.span.line} fails"
-            )
-            raise SolveError("infeasible", message)
-    terms: dict[str, float] = {}
-    for term in model.objective.terms:
-        terms[term.label] = terms.get(term.label, 0) + value(term.value)
-    idle = {u.name: np.clip(0, model.value(u.set.lower), model.value(u.set.upper)) for u in model.controls}
-    return Solution(
-        objective=sum(terms.values()),
-        error=0,
-        t=np.array([float(at(model.time.symbol))]),
-        trajectory={x.name: np.array(at(x))[None] for x in model.x} | {k: u[None] for k, u in idle.items()},
-        control=idle,
-        control_error={name: np.zeros_like(u) for name, u in idle.items()},
-        terms=terms,
-        notes=("The condition for stopping holds at the start, so no control has any effect.",),
-    )
