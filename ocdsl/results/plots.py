@@ -42,7 +42,7 @@ def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
     figure = _panels(min(len(names), _MOST_PANELS), last if scalar else f"which {last}", shown=path is None)
     for axes, name in zip(figure.axes, names, strict=False):
         for label, rows in lines.items():
-            x = [row.params[last] if scalar else k + 1 for k, row in enumerate(rows)]
+            x = [float(row.params[last]) if scalar else k + 1 for k, row in enumerate(rows)]
             y, error = ([row.figures().get(key, math.nan) for row in rows] for key in (name, "error"))
             axes.errorbar(x, y, error if name == "objective" else None, marker="o", markersize=3, label=label)
         axes.set_ylabel(name, parse_math=False)

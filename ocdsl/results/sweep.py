@@ -31,7 +31,9 @@ class Row:
 
     def to_dict(self) -> dict[str, Any]:
         figures = {"seed": None, "objective": None, "error": None}
-        empty = figures | {key: {} for key in ("terms", "variables", "control", "control_error")}
+        empty: dict[str, Any] = figures | {
+            key: {} for key in ("terms", "variables", "control", "control_error")
+        }
         found = {key: getattr(self.solution, key, nothing) for key, nothing in empty.items()}
         named = {"params": self.params, "status": self.status, "method": self.method}
         content: dict[str, Any] = files.plain(named | found | {"message": self.message})

@@ -58,7 +58,8 @@ def test_files_hold_the_answer(run, problems, tmp_path):
 
 def test_no_answer_is_exit_1_and_still_json(run, tmp_path):
     (tmp_path / "far.oc").write_text(
-        "time t in [0, 1]\nstate x = 0\ncontrol u in [0, 1]\nx' = u\nrequire final(x) == 2\nminimize integral(u)"
+        "time t in [0, 1]\nstate x = 0\ncontrol u in [0, 1]\nx' = u\n"
+        "require final(x) == 2\nminimize integral(u)"
     )
     result = run("solve", "far.oc", "--json", "--out", "a.npz")
     assert (result.exit_code, strict(result.stdout)["status"]) == (1, "infeasible")

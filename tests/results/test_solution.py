@@ -21,6 +21,7 @@ REWARD = """
 
 
 def assert_same(a, b):
+    a = getattr(a, "function", a)  # a deferred policy is saved as what it works out
     if isinstance(a, ocdsl.Solution | StateFunction):
         assert type(a) is type(b)
         for field in dataclasses.fields(a):

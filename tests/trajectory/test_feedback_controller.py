@@ -48,11 +48,12 @@ def test_it_swings_a_pendulum_up_and_builds_once(builds):
     x, iterations = np.array([0.1, 0]), []
     for k in range(70):
         (u,) = controller(x, 0.2 * k)
-        built = built if k else len(builds)  # noqa: F821
+        if not k:
+            builds.clear()
         iterations.append(controller.diagnostics["iterations"])
         x = advanced(lambda y, u=u: np.array([y[1], u - np.sin(y[0])]), x, 0.2)
     assert [np.cos(x[0]), x[1]] == pytest.approx([-1, 0], abs=1e-3)
-    assert len(builds) == built
+    assert not builds
     assert np.median(iterations) < 8
 
 
@@ -72,8 +73,10 @@ def test_it_follows_a_moving_goal_and_its_derived_param(builds):
 
 LINEAR = "param s = 0, T = 4\nstate x = 1, v = 0\ncontrol u\n"
 TRACKING = {
-    "continuous": "time t in [s, T]\nx' = v\nv' = u - x\nminimize integral(400*(x - sin(t))^2 + u^2) + final(v^2)",
-    "discrete": "time t in s..T\nnext(x) = x + v\nnext(v) = u - x\nmaximize -total((x - t)^2 + u^2) - final(v^2)",
+    "continuous": "time t in [s, T]\nx' = v\nv' = u - x\n"
+    "minimize integral(400*(x - sin(t))^2 + u^2) + final(v^2)",
+    "discrete": "time t in s..T\nnext(x) = x + v\nnext(v) = u - x\n"
+    "maximize -total((x - t)^2 + u^2) - final(v^2)",
 }
 
 
@@ -140,14 +143,43 @@ def test_params_that_set_an_index_a_branch_or_a_constraints_time():
         state x = 0
         control u
         next(x) = u
-        require x + u <= -9 if t >= 5
-        minimize final((x - (-1 if flip > 0 else 1)*goals[k])^2)""".replace(
-            "require x + u <= -9 if t >= 5", "require t < 5 or x + u <= -9"
-        )
+        require t < 5 or x + u <= -9
+        minimize final((x - (-1 if flip > 0 else 1)*goals[k])^2)"""
     ).controller()
     for params, expected in (({}, 1), ({"k": 3}, 3), ({"k": 2, "goals": [4, 5, 6]}, 5), ({"flip": 1}, -1)):
         assert controller(0, params=params) == pytest.approx([expected], abs=1e-6)
     assert controller(0, t=5) == pytest.approx([-9], abs=1e-6)
+
+
+def test_an_absolute_cost_gives_a_dead_zone(builds):
+    text = "param goal = 0\ntime t in 0..1\nstate x = 0\ncontrol u\nnext(x) = x + u\n"
+    controller = ocdsl.parse(text + "minimize total(abs(u)) + final((x - goal)^2)").controller()
+    controller(1, params={"goal": 0})
+    builds.clear()
+    found = [controller(1, params={"goal": goal})[0] for goal in (3, 1.2, -1)]
+    assert (found, builds) == (pytest.approx([1.5, 0, -1.5], abs=1e-6), [])
+    assert list(controller.plan.trajectory) == ["x", "u"]
+
+
+def test_a_periodic_state_may_cross_its_seam():
+    text = "time t in [0, 3]\nstate a in [-pi, pi] periodic = 0\ncontrol u\na' = u\n"
+    controller, a = ocdsl.parse(text + "minimize integral((u - 1)^2 + cos(a)/10)").controller(), 2.5
+    for k in range(8):
+        a = (a + 0.2 * controller(a)[0] + np.pi) % (2 * np.pi) - np.pi
+        assert not k or controller.diagnostics["iterations"] < 5
+    assert -2.5 < a < -2
+    assert abs(controller.plan["a"]).max() <= np.pi
+
+
+def test_the_control_keeps_to_a_mixed_constraint():
+    text = (
+        "time t in [0, 2]\nstate x = 0, y = 0\ncontrol u[2]\nx' = u[1]\ny' = u[2]\nrequire norm(u)^2 <= 1\n"
+    )
+    controller = ocdsl.parse(
+        text + "minimize integral((x - cos(5*t))^2 + (y - sin(5*t))^2 + dot(u, u)/99)"
+    ).controller()
+    for t in (0, 0.3, 0.7):
+        assert 0.999 < np.linalg.norm(controller([0.2, 0], t)) < 1 + 1e-6
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from ocdsl.methods.method import ControllerOptions, Method, Planner, Planning, Run, option
-from ocdsl.methods.trajectory.feedback.window import fit_receding
+from ocdsl.methods.trajectory.feedback.smoothed import fit_receding
 from ocdsl.methods.trajectory.fit import fit
 from ocdsl.methods.trajectory.rewrites import solve_rewritten
 from ocdsl.model.model import Model

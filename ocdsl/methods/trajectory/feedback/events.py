@@ -29,7 +29,7 @@ def minimised(form: Array, kept: int) -> tuple[Array, Array]:
     least = form[:kept, :kept] + form[:kept, kept:] @ gain
     if not np.isfinite(least).all():
         raise NoGain("the problem has no second derivatives along the path")
-    return (least + least.T) / 2, gain
+    return (least + least.T) / 2, np.asarray(gain, float)
 
 
 def switched(curvature: Array, before: Local, after: Local) -> Array:
@@ -144,7 +144,7 @@ class Events:
         if problem.discrete:
             if (pure & (problem.active(z) != 0) & (values > -1e-6 * expansion.scales.path)).any():
                 raise NoGain("a constraint on the states binds at the last step")
-            return form
+            return np.asarray(form)
         multipliers = expansion.duals.path[-1:] * pure
         binds = (expansion.binds(multipliers, values) & pure)[0]
         weights = np.pad(multipliers, ((0, 0), (n + problem.nq, 0))) / expansion.scales.objective

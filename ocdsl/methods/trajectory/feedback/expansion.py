@@ -16,6 +16,7 @@ from ocdsl.model.expr import Array
 
 PENALTY = 1e9  # a larger one loses more to rounding than it gains in stiffness
 _TOUCHING = 1e-6
+_GRAZING = 1e3  # a state that only lies along its limit has a multiplier below this many times its slack
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Local:
     ageing: Array  # its derivative in time
     hessian: Array  # of H, with a penalty on leaving a constraint that binds
     held: Flags  # the controls on their bounds
+    crowded: Flags  # whether more constraints bind than the other controls can meet
 
 
 def derivatives(element: Element, inputs: Array, weights: Array, columns: Integers) -> tuple[Array, Array]:
@@ -52,6 +54,19 @@ def penalty(normals: Array) -> Array:
     lengths = np.linalg.norm(normals, axis=-1, keepdims=True)
     units = np.divide(normals, lengths, out=np.zeros_like(normals), where=lengths > 0)
     return np.asarray(PENALTY * np.swapaxes(units, -1, -2) @ units)
+
+
+def _independent(normals: Array, binds: Flags, slack: Array) -> Flags:
+    """At each time, the rows that bind, less any whose normal depends on those of tighter rows."""
+    times, met, rest = np.arange(len(normals)), np.zeros_like(binds), normals.copy()
+    order = np.argsort(np.where(binds, slack, np.inf), axis=1)
+    for row in order.T[: binds.sum(axis=1).max()]:
+        length = np.linalg.norm(rest[times, row], axis=1)
+        new = binds[times, row] & (length > 1e-8 * np.linalg.norm(normals[times, row], axis=1))
+        met[times, row] = new
+        unit = rest[times, row] * (new / np.where(new, length, 1))[:, None]
+        rest -= (rest @ unit[..., None]) * unit[:, None]
+    return met
 
 
 class Expansion:
@@ -92,14 +107,23 @@ class Expansion:
         curvature = abs(np.diagonal(hessian, axis1=1, axis2=2)[:, n:])
         pushed = np.where(above < below, push, -push) > 3 * curvature * room
         held = (room < _TOUCHING) | (pushed & (room < 1e-2))
-        hessian += penalty(jacobian[:, first:] * binds[..., None]) / self.span
+        # Where one limit on a control hands over to another, both seem to bind, and would pin the states.
+        met = binds
+        if not problem.discrete:
+            slack = abs(outputs[:, first:]) / self.scales.path
+            met = _independent(jacobian[:, first:, n:] * ~held[:, None], binds, slack)
+        hessian += penalty(jacobian[:, first:] * met[..., None]) / self.span
+        crowded = (binds & ~met & jacobian[:, first:, :n].any(axis=2)).any(axis=1)
         slopes = jacobian[:, :n] / units[:n, None]
-        return Local(outputs[:, :n] / units[:n], slopes, gradient, ageing, hessian, held)
+        return Local(outputs[:, :n] / units[:n], slopes, gradient, ageing, hessian, held, crowded)
 
     def binds(self, multipliers: Array, values: Array) -> Flags:
         """Which path constraints do."""
         scale = self.scales.path
-        pressing = binding(multipliers * scale / self.scales.objective, -values / scale)
+        pressing = binding(
+            multipliers * scale / self.scales.objective,
+            -values / scale * np.where(self.problem.mixed, 1, _GRAZING),
+        )
         return np.asarray(pressing | self.problem.path_rows.equal)
 
     def states_on_bounds(self) -> Flags:
@@ -107,4 +131,4 @@ class Expansion:
         problem, x = self.problem, self.path.x[self.path.mesh.node_points]
         units = self.units[problem.x]
         slack = np.minimum(x - problem.lower[problem.x], problem.upper[problem.x] - x) / units
-        return binding(abs(self.duals.state_bounds) * units / self.scales.objective, slack)
+        return binding(abs(self.duals.state_bounds) * units / self.scales.objective, _GRAZING * slack)

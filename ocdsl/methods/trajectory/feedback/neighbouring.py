@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
+from numpy.typing import ArrayLike
 
 from ocdsl.methods.trajectory.feedback.events import Events, NoGain, minimised, switched
 from ocdsl.methods.trajectory.feedback.expansion import PENALTY, Expansion, Local
 from ocdsl.methods.trajectory.mesh import HIGHEST_DEGREE
 from ocdsl.methods.trajectory.path import Path
-from ocdsl.methods.trajectory.radau import radau
+from ocdsl.methods.trajectory.radau import Scheme, radau
 from ocdsl.methods.trajectory.scaling import Scales
 from ocdsl.model.expr import Array
 from ocdsl.results.policies import PathFeedback
@@ -24,8 +26,7 @@ if TYPE_CHECKING:
 
 _NODES = (1 + chebyshev.chebpts2(HIGHEST_DEGREE + 1)) / 2  # of a panel; they hold the path exactly
 _TAIL = np.linalg.inv(chebyshev.chebvander(2 * _NODES - 1, HIGHEST_DEGREE))[-2:]
-_STAGES = 3  # of the Radau step from one node to the next
-_TOLERANCE = 1e-6
+_TOLERANCE, _WORST = 1e-6, 1e-3  # of a gain: what is aimed at, and what is borne once the work runs out
 _NARROWEST, _BEFORE_A_TARGET = 1e-5, 2e-3  # panels, as parts of the horizon
 _PATIENCE = 200  # halvings of a small problem, after which the narrowest panel doubles
 
@@ -56,7 +57,7 @@ def _feedback(path: Path, scales: Scales) -> PathFeedback:
     places = np.repeat(intervals, len(nodes)), (left[:, None] + np.outer(right - left, nodes)).ravel()
     x, u = (mesh.interpolate(v, *places).reshape(len(left), len(nodes), -1) for v in (path.x, path.u))
     return PathFeedback(
-        edges=np.round(edges) if problem.discrete else edges,
+        edges=np.floor(edges + 0.5) if problem.discrete else edges,
         nodes=nodes,
         matrices=gains * expansion.units[problem.u, None] / expansion.units[problem.x],
         centre=np.zeros(problem.nx),
@@ -67,7 +68,7 @@ def _feedback(path: Path, scales: Scales) -> PathFeedback:
     )
 
 
-class _Sweep:
+class _Sweep(ABC):
     """Backwards over the intervals, with `curvature` the Hessian of the cost-to-go."""
 
     def __init__(self, expansion: Expansion) -> None:
@@ -91,18 +92,20 @@ class _Sweep:
             done += map(self.unknown, reversed(range(interval + 1)))
         return done, obstacle
 
+    @abstractmethod
     def through(self, interval: int) -> Iterator[_Panel]:
-        raise NotImplementedError
+        """Move the curvature from the interval's end to its start."""
 
+    @abstractmethod
     def unknown(self, interval: int) -> _Panel:
-        raise NotImplementedError
+        """With no gain for a control on its bound, and NaN for the others."""
 
-    def _blank(self, interval: int, held: Array, nodes: int) -> _Panel:
+    def _blank(self, interval: int, held: ArrayLike, nodes: int) -> _Panel:
         gains = np.where(held, 0, np.nan)[:, None] * np.ones((nodes, 1, self.problem.nx))
         return _Panel(interval, 0, 1, gains)
 
     def _step(self, ahead: Array, cost: Array, held: Array, curvature: Array) -> tuple[Array, Array]:
-        """The curvature and the gain one step earlier. `ahead` takes states and controls to the next states."""
+        """The curvature and the gain one step earlier. `ahead` maps states and controls to states."""
         n, free = self.problem.nx, np.flatnonzero(np.logical_not(held))
         kept = np.append(np.arange(n), n + free)
         form = (cost + ahead.T @ curvature @ ahead)[np.ix_(kept, kept)]
@@ -133,25 +136,27 @@ class _Flow(_Sweep):
     def __init__(self, expansion: Expansion) -> None:
         super().__init__(expansion)
         self.work = 0
+        self.scheme = radau(7 if self.problem.nx <= 12 else 3)  # for the step from one node to the next
 
     def through(self, interval: int) -> Iterator[_Panel]:
-        path = self.expansion.path
         self._refuse_state_limits(interval)
         self._cross_switch(interval)
+        share = self.expansion.path.lengths[interval] / self.expansion.path.duration
         pending = [(0.0, 1.0)]
         while pending:
             left, right = pending.pop()
-            width = (right - left) * path.lengths[interval] / path.duration
-            aiming = abs(self.curvature).max() > PENALTY / 10
-            narrowest = max(_BEFORE_A_TARGET * aiming, _NARROWEST * 2 ** (self.work // _PATIENCE))
-            curvature, gains, resolved = self._panel(interval, left, right)
-            if not resolved:
-                if width > narrowest:
-                    self.work += 1 + self.problem.nx**2 // 250
-                    pending += [(left, (left + right) / 2), ((left + right) / 2, right)]
-                    continue
-                if aiming or width <= _NARROWEST:  # a pole or a jump, which no polynomial holds
-                    gains[:] = gains[0]
+            width, aiming = (right - left) * share, abs(self.curvature).max() > PENALTY / 10
+            affordable = _NARROWEST * 2 ** (self.work // _PATIENCE)
+            narrowest = max(affordable, min(_BEFORE_A_TARGET, share / 20) * aiming)
+            curvature, gains, tail, step_error = self._panel(interval, left, right)
+            if max(tail, step_error) > _TOLERANCE and width > narrowest:
+                self.work += 1 + self.problem.nx**2 // 250
+                pending += [(left, (left + right) / 2), ((left + right) / 2, right)]
+                continue
+            if step_error > _WORST and not aiming:
+                raise NoGain("the closed loop is too fast to follow over so long a horizon")
+            if tail > _WORST or (aiming and tail > _TOLERANCE):  # a jump or a pole, which no polynomial holds
+                gains[:] = gains[0]
             self.curvature = curvature
             yield _Panel(interval, left, right, gains)
 
@@ -167,6 +172,9 @@ class _Flow(_Sweep):
         spans += [owners[k] for k in np.flatnonzero(self.on_bounds[nodes].any(axis=0))]
         if spans:
             raise NoGain(f"a limit on the states (line {spans[0].line}) binds")
+        lasting = path.lengths[interval] > _BEFORE_A_TARGET * path.duration
+        if lasting and self.expansion.within(interval, _NODES).crowded.all():
+            raise NoGain("constraints bind together that leave no control free, so they limit the states")
 
     def _cross_switch(self, interval: int) -> None:
         """At the interval's end."""
@@ -181,15 +189,15 @@ class _Flow(_Sweep):
         if jumps.any() and not np.allclose(before.rates, after.rates, 1e-3, 1e-9):
             self.curvature = switched(self.curvature, before, after)
 
-    def _panel(self, interval: int, left: float, right: float) -> tuple[Array, Array, bool]:
-        """The curvature at its start, the gains at its nodes, and whether it is narrow enough."""
+    def _panel(self, interval: int, left: float, right: float) -> tuple[Array, Array, float, float]:
+        """The curvature at its start, the gains at its nodes, and the errors of its polynomial and steps."""
         tau, count, middle = left + (right - left) * _NODES, len(_NODES) - 1, len(_NODES) // 2 - 1
         # The longest step is also taken in two halves, to show its error.
         half = (tau[middle + 1] - tau[middle]) / 2
         starts = np.append(tau[:-1], [tau[middle], tau[middle] + half])
         widths = np.append(np.diff(tau), [half, half])
-        stages = self.expansion.within(interval, (starts + np.outer(radau(_STAGES).nodes, widths)).T.ravel())
-        aheads, costs = _condensed(stages, widths * self.expansion.path.lengths[interval])
+        stages = self.expansion.within(interval, (starts + np.outer(self.scheme.nodes, widths)).T.ravel())
+        aheads, costs = _condensed(self.scheme, stages, widths * self.expansion.path.lengths[interval])
         local, held = self.expansion.within(interval, tau), stages.held.reshape(len(starts), -1)
 
         def before(k: int, curvature: Array) -> Array:
@@ -200,10 +208,11 @@ class _Flow(_Sweep):
             curvatures.insert(0, before(k, curvatures[0]))
             gains.insert(0, self._gain(local, k, curvatures[0]))
         finer = before(count, before(count + 1, curvatures[middle + 1]))
-        resolved = _is_resolved(np.array(curvatures), finer - curvatures[middle]) and _is_resolved(
-            np.array(gains), self._gain(local, middle, finer) - gains[middle]
+        errors = np.maximum(
+            _errors(np.array(curvatures), finer - curvatures[middle]),
+            _errors(np.array(gains), self._gain(local, middle, finer) - gains[middle]),
         )
-        return curvatures[0], np.array(gains), resolved
+        return curvatures[0], np.array(gains), errors[0], errors[1]
 
     def _gain(self, local: Local, k: int, curvature: Array) -> Array:
         n, free = self.problem.nx, np.flatnonzero(~local.held[k])
@@ -216,28 +225,28 @@ class _Flow(_Sweep):
         return gain
 
 
-def _condensed(stages: Local, lengths: Array) -> tuple[Array, Array]:
+def _condensed(scheme: Scheme, stages: Local, lengths: Array) -> tuple[Array, Array]:
     """Radau steps as a discrete-time problem, in a step's first state and the controls at its stages."""
-    scheme, (_, n, width) = radau(_STAGES), stages.slopes.shape
+    count, (_, n, width) = len(scheme.nodes), stages.slopes.shape
     steps, m = len(lengths), width - n
-    slopes = stages.slopes.reshape(steps, _STAGES, n, width) * lengths[:, None, None, None]
+    slopes = stages.slopes.reshape(steps, count, n, width) * lengths[:, None, None, None]
     system = np.tile(np.kron(scheme.differences[:, 1:], np.eye(n)), (steps, 1, 1))
-    causes = np.zeros((steps, _STAGES * n, n + _STAGES * m))
+    causes = np.zeros((steps, count * n, n + count * m))
     causes[:, :, :n] = -np.kron(scheme.differences[:, :1], np.eye(n))
-    spread = np.zeros((steps, _STAGES, width, n + _STAGES * m))  # to each stage's states and controls
-    for k in range(_STAGES):
+    spread = np.zeros((steps, count, width, n + count * m))  # to each stage's states and controls
+    for k in range(count):
         x, u = slice(k * n, (k + 1) * n), slice(n + k * m, n + (k + 1) * m)
         system[:, x, x] -= slopes[:, k, :, :n]
         causes[:, x, u] = slopes[:, k, :, n:]
         spread[:, k, n:, u] = np.eye(m)
-    spread[:, :, :n] = np.linalg.solve(system, causes).reshape(steps, _STAGES, n, -1)
+    spread[:, :, :n] = np.linalg.solve(system, causes).reshape(steps, count, n, -1)
     weights = np.outer(lengths, scheme.weights)[..., None, None]
     costs = (
-        np.swapaxes(spread, 2, 3) @ (weights * stages.hessian.reshape(steps, _STAGES, width, width)) @ spread
+        np.swapaxes(spread, 2, 3) @ (weights * stages.hessian.reshape(steps, count, width, width)) @ spread
     )
     return spread[:, -1, :n], costs.sum(axis=1)
 
 
-def _is_resolved(values: Array, step_error: Array) -> bool:
-    error = max(abs(np.tensordot(_TAIL, values, 1)).max(), abs(step_error).max())
-    return bool(error <= _TOLERANCE * max(1, abs(values).max()))
+def _errors(values: Array, step_error: Array) -> Array:
+    errors = np.array([abs(np.tensordot(_TAIL, values, 1)).max(), abs(step_error).max()])
+    return np.asarray(errors / max(1, abs(values).max()))

@@ -33,7 +33,7 @@ class Parametric:
         self._key: Hashable = None
 
     def opened(self, model: Model, varied: Collection[str]) -> tuple[Model, bool]:
-        """The model with those params, and those that follow them, as variables; and whether its form is new."""
+        """With those params, and those that follow them, as variables; and whether its form is new."""
         changing = _following(model, varied)
         used = {s for e in _formulas(model) for s in e.symbols}
         deciding = set(_deciding(model))
@@ -89,8 +89,9 @@ def _deciding(model: Model) -> Iterator[Expr]:
             parts += [arg for arg in e.args[:1] if e.op == "at" or arg.constant]
         elif e.op in ("lt", "le", "eq", "ne") and e.constant:
             parts.append(e)
-    on_path = ("state", "control", "variable")
-    parts += [e for e in selectors(_formulas(model), kinks=True) if not e.mentions(*on_path)]
+    parts += [
+        e for e in selectors(_formulas(model), kinks=True) if not e.mentions("state", "control", "variable")
+    ]
     return (s for part in parts for s in part.symbols)
 
 
@@ -104,9 +105,18 @@ def _form(model: Model) -> Hashable:
     nodes = []
     for e in postorder(*roots, children=lambda e: (*e.bound, *e.args)):
         number[e] = len(number)
-        data = e.data[1:] if e.op == "index" else e.data.values.tobytes() if e.op == "table" else e.data
-        nodes.append((e.op, None if e.bound else data, e.shape, *(number[a] for a in (*e.bound, *e.args))))
+        nodes.append((e.op, _content(e), e.shape, *(number[a] for a in (*e.bound, *e.args))))
     return tuple(nodes), tuple(number[root] for root in roots)
+
+
+def _content(e: Expr) -> Hashable:
+    """Without the serial numbers of indices and of slacks."""
+    if e.op == "symbol":
+        return e.name.partition("⟨")[0], e.data.kind
+    if e.op == "table":
+        return bytes(e.data.values.tobytes())
+    content: Hashable = e.data[1:] if e.op == "index" else None if e.bound else e.data
+    return content
 
 
 def _with_variables(model: Model, params: list[Expr]) -> Model:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ocdsl.methods.method import Run
 from ocdsl.methods.trajectory import failures
-from ocdsl.methods.trajectory.answer import controls, last_iterate
+from ocdsl.methods.trajectory.answer import by_name, controls, last_iterate
 from ocdsl.methods.trajectory.feedback.expansion import Expansion
 from ocdsl.methods.trajectory.feedback.leeway import LEEWAYS, loosen
 from ocdsl.methods.trajectory.feedback.parametric import Parametric, Revaluable
+from ocdsl.methods.trajectory.feedback.smoothed import Smoothed
 from ocdsl.methods.trajectory.feedback.window import windowed
+from ocdsl.methods.trajectory.formulation import Formulation
 from ocdsl.methods.trajectory.guess import is_defined, starts
 from ocdsl.methods.trajectory.interrupts import interruptible
 from ocdsl.methods.trajectory.mesh import Mesh
-from ocdsl.methods.trajectory.nlp import Effort
+from ocdsl.methods.trajectory.nlp import Effort, Solver
 from ocdsl.methods.trajectory.opening import first_solution
 from ocdsl.methods.trajectory.path import Duals, Path
+from ocdsl.methods.trajectory.rewrites.common import answered, attempt
 from ocdsl.methods.trajectory.scaling import Scales, measured
 from ocdsl.methods.trajectory.search import TEPID, Search
 from ocdsl.methods.trajectory.timeline import timeline
@@ -36,59 +40,80 @@ _MOST_HALVINGS = 8  # of the first interval
 _DRIFT = 100  # the factor by which the objective's size may leave the scale that the solver was built with
 
 
+class _Built(NamedTuple):
+    transcription: Transcription
+    solver: Solver
+
+
 class Receding:
     def __init__(self, options: RecedingOptions, run: Run) -> None:
         self._options, self._run, self._parametric = options, run, Parametric()
         self._given: tuple[Model, int] | None = None
         self._problem: Revaluable | None = None
-        self._kept: Transcription | None = None
+        self._built: _Built | None = None
         self._last: Path | None = None
+        self._plan: Solution | None = None
         self.diagnostics: dict[str, Any] = {}
 
     def plan(self) -> Solution | None:
-        return self._last and self._parametric.closed(last_iterate(self._last))
+        return self._plan
 
     def reset(self) -> None:
-        self._last, self.diagnostics = None, {}
+        self._last, self._plan, self.diagnostics = None, None, {}
 
     def step(self, model: Model, varied: Collection[str], x: Array, start: float, end: float | None) -> Array:
         self.diagnostics = {"status": "solved", "iterations": 0, "leeway": 0.0, "built": False, "warm": True}
-        try:
-            with interruptible(), np.errstate(all="ignore"):
-                self._last = self._planned(self._formulated(model, varied, x, start, end))
-        except SolveError as error:
-            self.diagnostics["status"] = error.status
-            error.solution = error.solution and self._parametric.closed(error.solution)
-            raise
-        return np.array(controls(self._last)[0])
+
+        def solve(*_: object) -> Solution:
+            self._last = self._planned(self._formulated(model, varied, x, start, end))
+            first = by_name(self._last.problem.model.u, _first_control(self._last))
+            return replace(last_iterate(self._last), control=first)
+
+        with interruptible(), np.errstate(all="ignore"):
+            outcome = attempt(
+                solve, model, None, lambda plan: self._smoothed.restored(self._parametric.closed(plan))
+            )
+        self.diagnostics["status"] = outcome.status
+        self._plan = answered(outcome)
+        return np.concatenate([np.zeros(0), *(np.ravel(self._plan.control[u.name]) for u in model.u)])
 
     def _formulated(
         self, model: Model, varied: Collection[str], x: Array, start: float, end: float | None
     ) -> Revaluable:
         self._revalued = self._given != (model, len(varied))
         if self._revalued:
-            self._model, new = self._parametric.opened(model, varied)
+            smoothed = Smoothed(model)
+            self._model, new = self._parametric.opened(smoothed.model, varied)
             self._given = model, len(varied)
             if new:
-                self._problem = self._kept = self._last = None
+                self._problem, self._smoothed = None, smoothed
         if self._problem is None:
             # Over no time at all, so that a break in time does not become an event that every plan has.
             self._problem = Revaluable(windowed(self._model, x, start, None if end is None else start))
+        if self._last is not None and _sizes(self._last.problem) != _sizes(self._problem):
+            self._last = None
+        if self._last is not None:
+            x = self._smoothed.nearest(x, self._last.x[0])
         problem = self._problem.revalued(windowed(self._model, x, start, end))
         problem.timeline = timeline(problem.model, [], [])
         return problem
 
     def _planned(self, problem: Revaluable) -> Path:
-        if self._last is not None and self._kept is not None:
-            guess = _moved(self._last, problem, self._kept.mesh)
-            if is_defined(guess) and (attempt := self._solved(guess, self._kept.scales)).converged:
-                return replace(attempt.path, problem=problem)
+        built = self._built
+        if self._last is not None and built is not None:
+            guess = _moved(self._last, problem, built.transcription.mesh)
+            if is_defined(guess) and (warm := self._solved(guess, built.transcription.scales)).converged:
+                return replace(warm.path, problem=problem)
         self.diagnostics["warm"] = False
-        return self._afresh(problem)
+        try:
+            return self._afresh(problem)
+        except BaseException:
+            self._built = built  # it is the one that suits the last plan
+            raise
 
     def _afresh(self, problem: Revaluable) -> Path:
         """As a solve begins, from the nearest state within the bounds."""
-        options, inside = self._options, problem.revalued(problem.model)
+        options, inside = self._options, copy(problem)
         inside.start = np.clip(problem.start, problem.lower[problem.x], problem.upper[problem.x])
         search, failure = Search(inside, options.tol, options.iterations, self._run.progress), None
         try:
@@ -97,14 +122,14 @@ class Receding:
         except SolveError as error:  # some leeway may yet save it
             failure, (path, scales) = error, next(starts(inside, options.steps))
         self.diagnostics["iterations"] += search.counts["iterations"]
-        self._strict, self._kept = search.strict, None
+        self._strict = search.strict
         guess = _moved(path, problem, _mesh(path, scales, options.steps))
         if not is_defined(guess):
             raise failures.undefined(guess)
-        attempt = self._solved(guess, scales)
-        if not attempt.converged:
-            raise failure or failures.failure(attempt)
-        return replace(attempt.path, problem=problem)
+        found = self._solved(guess, scales)
+        if not found.converged:
+            raise failure or failures.failure(found)
+        return replace(found.path, problem=problem)
 
     def _solved(self, guess: Path, scales: Scales) -> Attempt:
         if self._revalued or guess.problem.varies_in_time:  # a discount soon leaves nothing of the objective
@@ -113,35 +138,50 @@ class Receding:
         for leeway in LEEWAYS:
             fresh = Transcription(guess, scales)
             allowed = loosen(fresh, leeway)
-            kept = self._loaded(fresh)
-            attempt = kept.attempt(self._solver.solve())
-            self.diagnostics["iterations"] += attempt.result.iterations
+            kept, solver = self._loaded(fresh)
+            found = kept.attempt(solver.solve())
+            self.diagnostics["iterations"] += found.result.iterations
             self.diagnostics["leeway"] = allowed or 0.0
-            if attempt.converged or allowed is None:
+            if found.converged or allowed is None:
                 break
-        return attempt
+        return found
 
-    def _loaded(self, fresh: Transcription) -> Transcription:
+    def _loaded(self, fresh: Transcription) -> _Built:
         """The kept program with the starts and bounds of this one, or this one if it has another form."""
-        kept, options = self._kept, self._options
-        if kept is None or kept.scales is not fresh.scales or not _alike(kept, fresh):
-            tolerance = float(np.clip(options.tol / 100, 1e-13, 1e-4))
-            effort = Effort(
-                tolerance, options.iterations, TEPID, bold=False, cautious=False, strict=self._strict
-            )
-            self._kept, self._solver = fresh, fresh.program.prepared(effort)
+        if self._built is not None and _alike(self._built.transcription, fresh):
+            for name in ("unknowns", "rows"):
+                old, new = getattr(self._built.transcription.program, name), getattr(fresh.program, name)
+                old.start, old.lower, old.upper = new.start, new.lower, new.upper
+        else:
+            tolerance, most = float(np.clip(self._options.tol / 100, 1e-13, 1e-4)), self._options.iterations
+            effort = Effort(tolerance, most, TEPID, bold=False, cautious=False, strict=self._strict)
+            self._built = _Built(fresh, fresh.program.prepared(effort))
             self.diagnostics["built"] = True
-            return fresh
-        for name in ("unknowns", "rows"):
-            old, new = getattr(kept.program, name), getattr(fresh.program, name)
-            old.start, old.lower, old.upper = new.start, new.lower, new.upper
-        return kept
+        return self._built
+
+
+def _first_control(plan: Path) -> Array:
+    """The first polynomial at the start, unless the first node is on a limit, which that would miss."""
+    problem, u, node = plan.problem, np.array(controls(plan)[0]), plan.u[0]
+    room = np.minimum(node - problem.lower[problem.u], problem.upper[problem.u] - node)
+    u = np.where(room <= 1e-6 * abs(plan.u).max(axis=0), node, u)
+    first = np.zeros(1, np.intp)
+    z = plan.inputs(np.tile(plan.x[0], (2, 1)), np.array([u, node]), first.repeat(2), np.zeros(2))
+    limits = problem.point(z)[:, problem.nx + problem.nq :]
+    broken = np.where(problem.path_rows.equal, abs(limits), np.maximum(0, limits))[:, problem.mixed].sum(
+        axis=1
+    )
+    return u if broken[0] <= broken[1] else node
+
+
+def _sizes(problem: Formulation) -> tuple[int, ...]:
+    return problem.nx, problem.nu, problem.c.stop, len(problem.mixed), len(problem.end_rows.equal)
 
 
 def _alike(a: Transcription, b: Transcription) -> bool:
     fixed = [p.unknowns.lower == p.unknowns.upper for p in (a.program, b.program)]
     same_rows = a.constraint_of_row == b.constraint_of_row and np.array_equal(a.active, b.active)
-    return same_rows and np.array_equal(*fixed)
+    return a.problem.node is b.problem.node and a.scales is b.scales and same_rows and np.array_equal(*fixed)
 
 
 def _mesh(path: Path, scales: Scales, steps: int) -> Mesh:
