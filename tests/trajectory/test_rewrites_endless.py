@@ -61,7 +61,8 @@ EXACT = {
     "a gain from the end that must not count": (LINE + "x' = u; minimize integral(x^2 + u^2 - u)", 2),
     "a tail that fades slowly": ("time t in [0, inf]; state x = 1; x' = -x^2; minimize integral(x^3)", 0.5),
     "a limit that holds for ever": (
-        "time t in [0, inf]; state x = 0; control u; x' = u; require u + x <= 1; maximize integral(exp(-t) * x)",
+        "time t in [0, inf]; state x = 0; control u; x' = u; require u + x <= 1; "
+        "maximize integral(exp(-t) * x)",
         0.5,
     ),
     "no control": ("time t in [0, inf]; state x = 1; x' = -x; minimize integral(exp(-t) * x)", 0.5),

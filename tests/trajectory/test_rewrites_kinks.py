@@ -60,7 +60,8 @@ EXACT = {
     ),
     "the greater of two costs": (LINE + "minimize max(2*integral(u^2), (final(x) - 2)^2)", 1),
     "a battery with losses": (
-        "time t in 0..3; state s in [0, 9] = 0; control u in [-3, 3]; next(s) = s + 0.8*max(u, 0) + min(u, 0); "
+        "time t in 0..3; state s in [0, 9] = 0; control u in [-3, 3]; "
+        "next(s) = s + 0.8*max(u, 0) + min(u, 0); "
         "minimize total((1 + 2*t) * max(0, 2 + u))",
         5 + 3 * 1.6,
     ),

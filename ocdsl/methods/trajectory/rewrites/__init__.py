@@ -6,7 +6,7 @@ Each rewrite takes one feature out of a model, hands what is left to the next, a
 from collections.abc import Callable
 
 from ocdsl.methods.trajectory.rewrites import boundaries, choices, endless, kinks, stopping, walls
-from ocdsl.methods.trajectory.rewrites.common import Solve
+from ocdsl.methods.trajectory.rewrites.common import Solve, describes
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
 
@@ -27,8 +27,8 @@ def needs_rewriting(model: Model) -> bool:
     return any(applies(model) for applies, _ in _REWRITES)
 
 
-def solve_rewritten(model: Model, solve: Solve, tol: float) -> Solution:
-    """`solve` takes a model that `fit_plain` admits, and an earlier solution to start from or None."""
+def solve_rewritten(model: Model, solve: Solve, tol: float, start: Solution | None = None) -> Solution:
+    """`solve` takes a model that `fit_plain` admits, and a solution to start from or None."""
 
     def after(stage: int) -> Solve:
         def solver(problem: Model, start: Solution | None) -> Solution:
@@ -39,4 +39,4 @@ def solve_rewritten(model: Model, solve: Solve, tol: float) -> Solution:
 
         return solver
 
-    return after(0)(model, None)
+    return after(0)(model, start if start and describes(start, model) else None)

@@ -12,6 +12,7 @@ from ocdsl.methods.trajectory.rewrites.common import (
     attempt,
     best,
     cost_of,
+    local,
     mapped,
     without,
 )
@@ -173,4 +174,4 @@ def _clear_of_walls(model: Model, solution: Solution) -> Solution:
         inside = np.clip(x, model.value(state.set.lower), model.value(state.set.upper))
         if state.boundary == "reflecting" and (abs(x - inside) > 1e-7 * np.ptp(x, axis=0)).any():
             raise Unfit(state.span, f"state '{state.name}' is reflecting, and the path reaches its wall")
-    return solution
+    return local(solution) if any(state.boundary == "reflecting" for state in model.states) else solution

@@ -82,6 +82,18 @@ def best(outcomes: Iterable[Outcome]) -> Solution:
     return replace(winner, error=max(winner.error, winner.objective - floor), notes=(*shared, *notes))
 
 
+def local(solution: Solution) -> Solution:
+    """With no claim to a global optimum, since a part of the problem was not searched."""
+    return replace(solution, notes=tuple(note for note in solution.notes if "global" not in note))
+
+
+def describes(solution: Solution, model: Model) -> bool:
+    """Whether it has each of the model's quantities, in its shape."""
+    shapes = {name: values.shape[1:] for name, values in solution.trajectory.items()}
+    shapes |= {name: np.shape(value) for name, value in solution.variables.items()}
+    return all(shapes.get(q.name) == q.shape for q in (*model.states, *model.controls, *model.variables))
+
+
 def along(model: Model, solution: Solution) -> Evaluator:
     """Evaluates at each of the solution's times."""
     named = {**solution.trajectory, **solution.variables}

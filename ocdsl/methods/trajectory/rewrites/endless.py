@@ -35,8 +35,8 @@ def applies(model: Model) -> bool:
 def solve(model: Model, start: Solution | None, inner: Solve, tol: float, shortest: float = 0) -> Solution:
     model = with_terms(model, lambda e: substitute(e, {f: ZERO for f in functionals(e) if f.op == "final"}))
     assert model.objective is not None
-    found = discounted(model, split(model.objective.value).running)
-    rho = max(0.0, float(model.value(found[0]))) if found else 0.0
+    discount = discounted(model, split(model.objective.value).running)
+    rho = max(0.0, float(model.value(discount[0]))) if discount else 0.0
     shortest = max(shortest, 2 * horizons.last_event(model))
     pace = horizons.time_scale(model)
     if rho and (resting := horizons.resting(model, rho)) is not None:

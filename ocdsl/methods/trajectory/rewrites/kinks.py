@@ -5,7 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.trajectory.rewrites.bends import Kinked
-from ocdsl.methods.trajectory.rewrites.common import Outcome, Solve, along, answered, attempt, without
+from ocdsl.methods.trajectory.rewrites.common import (
+    Outcome,
+    Solve,
+    along,
+    answered,
+    attempt,
+    describes,
+    without,
+)
 from ocdsl.methods.trajectory.rewrites.slacks import Relaxation
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
@@ -48,6 +56,8 @@ def _relaxed(
     smooth, gaps = relaxation.model, []
 
     def back(solution: Solution) -> Solution:
+        if not relaxation.helpers:
+            return solution
         at = along(smooth, solution)
         joined = {control.name: np.array(at(value)) for control, value in relaxation.controls.items()}
         for control, value in relaxation.controls.items():
@@ -73,8 +83,7 @@ def _relaxed(
 
 
 def _with_slacks(model: Model, relaxation: Relaxation, start: Solution) -> Solution:
-    known = {**start.trajectory, **start.variables}
-    if any(q.name not in known for q in (*model.states, *model.controls, *model.variables)):
+    if not describes(start, model):
         return start
     at = along(model, start)
     slacks = {s.name: np.array(at(e)) for s, e in relaxation.meanings.items() if not e.whole}

@@ -20,6 +20,7 @@ from ocdsl.methods.trajectory.rewrites.common import (
     ending,
     final,
     helper,
+    local,
     without,
 )
 from ocdsl.methods.trajectory.rewrites.logic import alternatives
@@ -33,6 +34,7 @@ from ocdsl.model.model import Constraint, Model
 from ocdsl.results.solution import Solution, SolveError
 
 _MOST_STEPS = 200  # tried one by one
+_DOUBT = 32  # steps without a stop, after which longer horizons are sampled first
 _PATIENCE = 8  # later steps that are tried beyond the best, on a horizon that is longer than `_MOST_STEPS`
 
 
@@ -60,7 +62,8 @@ def solve(model: Model, start: Solution | None, inner: Solve, tol: float) -> Sol
         return at_once(model)
     ends = stopping.steps() if model.time.discrete else map(stopping.by, stopping.ways)
     outcomes = list(ends)
-    return best([*outcomes, *stopping.never(outcomes)])
+    solution = best([*outcomes, *stopping.never(outcomes)])
+    return local(solution) if model.endless else solution
 
 
 class _Stopping:
@@ -82,7 +85,13 @@ class _Stopping:
         tests += [apply("le", final(rate), 0) for rate in self._entries(way)]
         tests += [] if end.constant else [apply("le", time.symbol, end)]
         problem = replace(ending(model, time.symbol), variables=(*model.variables, time))
-        outcome = self._not_before(self._with(problem, tests, once=True), way)
+        start = self._start and replace(
+            self._start, variables={**self._start.variables, time.name: np.array(self._start.t[-1])}
+        )
+        problem = self._with(problem, tests, once=True)
+        if len(way) > 1 and self._floor(math.inf, self._cost.terminal) == -math.inf:
+            problem = self._kept_clear(problem, {})  # or the path would run on, deep into the condition
+        outcome = self._not_before(problem, way, start)
         if isinstance(outcome, SolveError):
             outcome.solution = outcome.solution and without(outcome.solution, [time])
             return outcome
@@ -107,10 +116,10 @@ class _Stopping:
             long_past = most > _MOST_STEPS and found and count > 2 * found + _PATIENCE
             if long_past or self._floor(count, self._cost.terminal) >= least:
                 return
+            if count == _DOUBT and not found and self._out_of_reach(int(min(most, _MOST_STEPS))):
+                break
             for way in self.ways:
-                tests = [apply(test.op, *map(final, test.args)) for test in way]
-                problem = self._with(ending(model, const(self._t0 + count)), tests, once=True)
-                outcome = self._not_before(problem, way)
+                outcome = self._not_before(self._after(count, way), way)
                 if cost_of(outcome) < least - self._tol * abs(cost_of(outcome)):
                     least, found = cost_of(outcome), count
                 yield outcome
@@ -118,6 +127,18 @@ class _Stopping:
             yield SolveError(
                 "not converged", f"no stop later than {_MOST_STEPS} steps (line {self._span.line}) is tried"
             )
+
+    def _after(self, count: int, way: list[Expr]) -> Model:
+        tests = [apply(test.op, *map(final, test.args)) for test in way]
+        return self._with(ending(self._model, const(self._t0 + count)), tests, once=True)
+
+    def _out_of_reach(self, most: int) -> bool:
+        """Whether no stop is found on a few longer horizons either."""
+        counts = np.unique(np.geomspace(_DOUBT, most, 6).round().astype(int)).tolist()
+        probes = (attempt(self._inner, self._after(n, way), None) for n in counts for way in self.ways)
+        return bool(self._model.controls) and all(
+            isinstance(probe, SolveError) and probe.status == "infeasible" for probe in probes
+        )
 
     def _floor(self, length: float, terminal: Expr) -> float:
         """No path that lasts this long or longer costs less."""
@@ -229,7 +250,7 @@ class _Stopping:
 
     def _with(self, problem: Model, tests: list[Expr], *, once: bool) -> Model:
         added = [Constraint(test, once, None, self._span) for test in tests]
-        return replace(problem, constraints=(*problem.constraints, *added))
+        return replace(problem, constraints=tuple(dict.fromkeys((*problem.constraints, *added))))
 
 
 def _excess(test: Expr) -> Expr:
