@@ -55,9 +55,9 @@ NONLINEAR = {
     "mixed constraint": FIXED
     + SWING
     + "require u + x^2 <= 1.2, u - x <= 0.2\nminimize integral(u^2 + 3*v^2 + 3*x^2)",
-    "one limit after another": "time t in [s, 3]\ncontrol u in [-9, 0.5]\n"
+    "one limit after another": "time t in [s, 3]\ncontrol u in [-9, 0.9]\n"
     + SWING
-    + "require u - x <= 0.3\nminimize integral((u - t)^2 + 3*v^2 + 3*x^2)",
+    + "require u <= 3 - t + x/3\nminimize integral((u - t + 0.5)^2 + v^2 + x^2)",
     "free end": "variable T in [1, 9]\nguess T = 3\ntime t in [s, T]\ncontrol u\n"
     + SWING
     + "require final(x) == -1 + T/10\nminimize integral(u^2 + t/5) + T^2/10 + final(v^2)",

@@ -1,5 +1,7 @@
 """How the curvature of the cost-to-go starts at the end, and changes at waypoints, jumps and switches."""
 
+from dataclasses import replace
+
 import casadi as ca
 import numpy as np
 
@@ -34,6 +36,22 @@ def minimised(form: Array, kept: int) -> tuple[Array, Array]:
 
 def switched(curvature: Array, before: Local, after: Local) -> Array:
     """Across a jump of a control, whose time moves with the state."""
+    return minimised(_in_state_and_time(curvature, before, after), len(curvature))[0]
+
+
+def cornered(curvature: Array, before: Local, after: Local) -> Array:
+    """Across the time at which one limit on a control takes over from another, if one does."""
+    old, new = (np.append(side.binds, side.held) for side in (before, after))
+    if (before.binds == after.binds).all() or not ((old & ~new).any() and (new & ~old).any()):
+        return curvature
+    form = _in_state_and_time(curvature, before, replace(after, rates=before.rates))
+    if not form[-1, -1] < 0:  # the limits force this time, so the cost is at its greatest there
+        raise NoGain("two limits on a control meet without crossing")
+    return np.asarray(form[:-1, :-1] - np.outer(form[-1, :-1], form[-1, :-1]) / form[-1, -1])
+
+
+def _in_state_and_time(curvature: Array, before: Local, after: Local) -> Array:
+    """The second variation in the state, and in the time at which one arc gives way to the next."""
     n = len(curvature)
     rate, next_rate = before.rates[0], after.rates[0]
     slope, next_slope = before.gradient[0, :n], after.gradient[0, :n]
@@ -44,7 +62,7 @@ def switched(curvature: Array, before: Local, after: Local) -> Array:
     form[n, n] += (
         (slope - 2 * next_slope) @ rate + next_slope @ next_rate + before.ageing[0] - after.ageing[0]
     )
-    return minimised(form, n)[0]
+    return np.asarray(form)
 
 
 class Events:

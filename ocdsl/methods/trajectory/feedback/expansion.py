@@ -29,6 +29,7 @@ class Local:
     ageing: Array  # its derivative in time
     hessian: Array  # of H, with a penalty on leaving a constraint that binds
     held: Flags  # the controls on their bounds
+    binds: Flags  # the path constraints
     crowded: Flags  # whether more constraints bind than the other controls can meet
 
 
@@ -115,7 +116,9 @@ class Expansion:
         hessian += penalty(jacobian[:, first:] * met[..., None]) / self.span
         crowded = (binds & ~met & jacobian[:, first:, :n].any(axis=2)).any(axis=1)
         slopes = jacobian[:, :n] / units[:n, None]
-        return Local(outputs[:, :n] / units[:n], slopes, gradient, ageing, hessian, held, crowded)
+        return Local(
+            outputs[:, :n] / units[:n], slopes, gradient, ageing, hessian, held, binds, np.asarray(crowded)
+        )
 
     def binds(self, multipliers: Array, values: Array) -> Flags:
         """Which path constraints do."""

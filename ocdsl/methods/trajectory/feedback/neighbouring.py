@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from numpy.typing import ArrayLike
 
-from ocdsl.methods.trajectory.feedback.events import Events, NoGain, minimised, switched
+from ocdsl.methods.trajectory.feedback.events import Events, NoGain, cornered, minimised, switched
 from ocdsl.methods.trajectory.feedback.expansion import PENALTY, Expansion, Local
 from ocdsl.methods.trajectory.mesh import HIGHEST_DEGREE
 from ocdsl.methods.trajectory.path import Path
@@ -136,6 +136,7 @@ class _Flow(_Sweep):
     def __init__(self, expansion: Expansion) -> None:
         super().__init__(expansion)
         self.work = 0
+        self.later: Local | None = None  # at the last edge where it was clear which limits bind
         self.scheme = radau(7 if self.problem.nx <= 12 else 3)  # for the step from one node to the next
 
     def through(self, interval: int) -> Iterator[_Panel]:
@@ -178,16 +179,18 @@ class _Flow(_Sweep):
 
     def _cross_switch(self, interval: int) -> None:
         """At the interval's end."""
+        expansion = self.expansion
+        before, later = expansion.within(interval, np.ones(1)), self.later
         if interval + 1 in self.mesh.stage_starts:
+            self.later = before
             return
-        u = self.expansion.path.controls(np.array([interval, interval + 1]), np.array([1.0, 0.0]))
-        jumps = abs(u[1] - u[0]) > 0.05 * self.expansion.units[self.problem.u]
-        before, after = (
-            self.expansion.within(interval, np.ones(1)),
-            self.expansion.within(interval + 1, np.zeros(1)),
-        )
+        u = expansion.path.controls(np.array([interval, interval + 1]), np.array([1.0, 0.0]))
+        jumps = abs(u[1] - u[0]) > 0.05 * expansion.units[self.problem.u]
+        after = expansion.within(interval + 1, np.zeros(1))
         if jumps.any() and not np.allclose(before.rates, after.rates, 1e-3, 1e-9):
-            self.curvature = switched(self.curvature, before, after)
+            self.curvature, self.later = switched(self.curvature, before, after), before
+        elif later is not None and not before.crowded.any():
+            self.curvature, self.later = cornered(self.curvature, before, later), before
 
     def _panel(self, interval: int, left: float, right: float) -> tuple[Array, Array, float, float]:
         """The curvature at its start, the gains at its nodes, and the errors of its polynomial and steps."""
