@@ -1,10 +1,11 @@
 """The method `pmp`: the boundary-value problem of the minimum principle, started from `direct`'s optimum."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.method import Method, Run, option
 from ocdsl.methods.trajectory.fit import fit_plain
+from ocdsl.methods.trajectory.rewrites import solve_rewritten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
 
@@ -25,7 +26,10 @@ def _fit(model: Model) -> None:
 def _solve(model: Model, options: PmpOptions, run: Run) -> Solution:
     from ocdsl.methods.trajectory.indirect.solve import solve
 
-    return solve(model, options, run)
+    def solve_plain(plain: Model, start: Solution | None) -> Solution:
+        return solve(plain, options, replace(run, start=start or run.start))
+
+    return solve_rewritten(model, solve_plain, options.tol)
 
 
 PMP = Method(

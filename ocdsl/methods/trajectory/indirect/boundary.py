@@ -20,7 +20,7 @@ from ocdsl.model.expr import Array
 
 
 def end_limits(path: Path, system: System) -> tuple[Array, Flags]:
-    """The constraints that bind once, then the constants' bounds: relative excesses, and which are equalities."""
+    """The relative excess of each end constraint and each constant's bound, and which are equalities."""
     problem, scales = system.problem, system.scales
     lower, upper, scale = problem.lower[problem.c], problem.upper[problem.c], scales.z[problem.c]
     parts = [
@@ -54,17 +54,20 @@ class Boundary:
         required = ca.vertcat(take(limits, binding), *touching, *self._given(), *self._entries())
         multipliers = ca.SX.sym("nu", required.numel())
         X = ca.vertcat(*itertools.chain(*self._X))
-        P = [sign * pair[side][system.n : 2 * system.n] for pair in self._points for side, sign in _SIGNS]
+        P = [
+            sign * end[system.n : 2 * system.n]
+            for pair in self._points
+            for sign, end in zip((-1, 1), pair, strict=True)
+        ]
         transversality = ca.vertcat(*P) - ca.gradient(objective + ca.dot(multipliers, required), X)
         points = ca.vertcat(*itertools.chain(*self._points))
-        self.count = required.numel()
+        self.count, self.first_junction = required.numel(), required.numel() + X.numel()
         self.element = Element(
             ca.vertcat(points, multipliers), ca.vertcat(required, transversality, *self._junctions())
         )
-        self.slopes = Element(points, ca.sqrt(ca.jacobian(required, X) ** 2 @ self._sizes(len(arcs)) ** 2))
-
-    def _sizes(self, arcs: int) -> ca.DM:
-        return ca.DM(np.tile(self.system.sizes, 2 * arcs))
+        self.slopes = Element(
+            points, ca.sqrt(ca.jacobian(required, X) ** 2 @ ca.DM(np.tile(system.sizes, 2 * len(arcs))) ** 2)
+        )
 
     def _at(self, k: int, side: int, value: ca.SX) -> ca.SX:
         return ca.substitute(value, self.arcs[k].regime.point, self._points[k][side])
@@ -87,7 +90,7 @@ class Boundary:
         return values[0], ca.vertcat(values[1:, 0], *bounds)
 
     def _given(self) -> Iterator[ca.SX]:
-        """The start, the fixed times, and continuity. At a phase's end the problem itself links the states."""
+        """The start, the fixed times, and continuity. Between phases the problem itself links the states."""
         system, problem = self.system, self.system.problem
         for k in np.flatnonzero(np.isfinite(problem.start)).tolist():
             yield self._X[0][0][k] - problem.start[k]
@@ -122,6 +125,3 @@ class Boundary:
                 smooth = free.regime.singular == held.regime.singular and not before.last_touches
                 if smooth and {*free.regime.active} < {*held.regime.active}:
                     yield from (self._at(*place, self._chain(k, limit)[-1]) for limit in added)
-
-
-_SIGNS = ((0, -1), (1, 1))

@@ -34,6 +34,8 @@ class Collocation:
         self.start, self.system = start, start.boundary.system
         self._values: list[Array] = []
         self._scales: list[Array] = []
+        self._soft: list[Integers] = []  # rows that the duals cannot meet exactly by themselves
+        self._singular: list[Integers] = []
         self._size = self._height = 0
         self._linear, self._ends, self._end_count = Entries(), Entries(), 0
         self._uses: list[tuple[Element, int, Entries, Integers]] = []
@@ -64,14 +66,19 @@ class Collocation:
         system, count = self.system, len(piece.y)
         y = self._unknowns(piece.y, system.y_scale)
         w = self._unknowns(piece.w, system.w_scale(piece.regime))
-        duration = self._unknowns(np.array(piece.duration), system.scales.time)
+        # Each interval has a copy of the duration, which keeps the matrix banded.
+        duration = self._unknowns(np.full(count, piece.duration), system.scales.time)
+        copies = self._rows(count - 1)
+        self._linear.add(copies, duration[1:]).add(copies, duration[:-1], -1.0)
         ny, width = y.shape[2], y.shape[2] + w.shape[2]
 
         inputs = np.arange(count * DEGREE * (width + 1)).reshape(count, DEGREE, -1)
         gather = Entries().add(inputs[..., :ny], y[:, 1:]).add(inputs[..., ny:-1], w)
-        gather.add(inputs[..., -1], duration, np.diff(piece.edges)[:, None])
+        gather.add(inputs[..., -1], duration[:, None], np.diff(piece.edges)[:, None])
         rows = np.pad(self._rows(count, DEGREE, width), ((0, 0), (0, 0), (0, 1)), constant_values=-1)
         rows[0, DEGREE // 2, -1] = self._rows()  # P·X′ is constant, so it is set to zero once
+        self._soft.append(rows[..., ny:].ravel())
+        self._singular.append(rows[..., ny:][..., list(piece.regime.singular)].ravel())
         self._uses.append((piece.regime.node, count * DEGREE, gather, rows.reshape(count * DEGREE, -1)))
         self._linear.add(rows[:, :, None, :ny], y[:, None], -DIFFERENCES[:, :, None])
         links = self._rows(count - 1, 1, ny)
@@ -94,6 +101,7 @@ class Collocation:
         self._multipliers = self._unknowns(self.start.multipliers, scale)
         self._ends.add(self._end_count + np.arange(boundary.count), self._multipliers)
         self._boundary_rows = self._rows(1, boundary.element.outputs.numel())
+        self._soft.append(self._boundary_rows[0, boundary.first_junction :])
         self._uses.append((boundary.element, 1, self._ends, self._boundary_rows))
 
     def residuals(self, values: Array) -> Array:
@@ -128,7 +136,11 @@ class Collocation:
             free, self.scale, self.values
         )  # costates of zero would leave out terms of the rows
         matrix, factors = self.jacobian(generic)
-        step = _least_squares(matrix[:, np.flatnonzero(free)])(factors * self.residuals(self.values))
+        weights = np.ones(self._height + 1)
+        weights[np.concatenate(self._soft)] = 1e-3
+        weights[np.concatenate(self._singular)] = 0  # the start's singular controls are too rough to count
+        matrix = sparse.diags_array(weights[:-1]) @ matrix[:, np.flatnonzero(free)]
+        step = _least_squares(matrix)(weights[:-1] * factors * self.residuals(self.values))
         self.values[free] -= self.scale[free] * step
 
     def solve(self, iterations: int) -> Outcome:
@@ -165,7 +177,7 @@ class Collocation:
 
     def extremal(self, values: Array) -> Extremal:
         pieces = [
-            replace(piece, y=values[y], w=values[w], duration=float(values[duration]))
+            replace(piece, y=values[y], w=values[w], duration=float(values[duration[0]]))
             for piece, (y, w, duration) in zip(self.start.pieces, self._places, strict=True)
         ]
         return replace(self.start, pieces=pieces, multipliers=values[self._multipliers])
@@ -174,6 +186,8 @@ class Collocation:
 def _least_squares(matrix: sparse.csr_array) -> Callable[[Array], Array]:
     """By the augmented system, which unlike the normal equations does not square the condition number."""
     height, width = matrix.shape
-    blocks = [[_RIDGE * sparse.eye_array(height), matrix], [matrix.T, -_RIDGE * sparse.eye_array(width)]]
-    factors = splu(sparse.block_array(blocks, format="csc"))
+    ridge = sparse.diags_array(np.repeat([_RIDGE, -_RIDGE], [height, width]))
+    entries = matrix.tocoo()
+    corner = sparse.csr_array((entries.data, (entries.row, entries.col + height)), shape=ridge.shape)
+    factors = splu((ridge + corner + corner.T).tocsc(), permc_spec="MMD_ATA")
     return lambda right: factors.solve(np.append(right, np.zeros(width)))[height:]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.polynomial import legendre
 
+from ocdsl.lowering.casadi import Integers
 from ocdsl.methods.trajectory.indirect.boundary import Boundary
 from ocdsl.methods.trajectory.indirect.structure import Arc, sample
 from ocdsl.methods.trajectory.indirect.system import Regime, System
@@ -19,6 +20,7 @@ NODES = (legendre.leggauss(DEGREE)[0] + 1) / 2  # w has its values here
 POINTS = np.append(0, NODES)  # and y here
 _MODES = {len(places): np.linalg.inv(basis(places, len(places))) for places in (NODES, POINTS)}
 DIFFERENCES = basis(NODES, DEGREE) @ legendre.legder(_MODES[DEGREE + 1], scl=2)
+DIFFERENCES[:, 0] -= DIFFERENCES.sum(axis=1)  # or rounding would give a constant a slope
 
 
 def interpolation(count: int, tau: Array) -> Array:
@@ -49,7 +51,7 @@ class Piece:
         )
         return np.asarray(np.maximum(y, u * np.diff(self.edges) / 10))
 
-    def divided(self, counts: Array) -> "Piece":
+    def divided(self, counts: Integers) -> "Piece":
         """Each interval in that many equal parts."""
         old = np.repeat(np.arange(len(counts)), counts)
         part = np.arange(len(old)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -87,7 +89,7 @@ class Extremal:
         stages = np.array([arc.stage for arc in arcs])
         starts = np.array([arc.start for arc in arcs])[np.diff(stages, prepend=-1) > 0]
         times = np.where(problem.timeline.fixed, problem.timeline.guess, np.append(starts, arcs[-1].end))
-        mesh = self._mesh(times)
+        mesh = self._mesh()
         nodes = [piece.at(radau(DEGREE).nodes) for piece in self.pieces]
         x = np.empty((len(mesh.point_positions), problem.nx))
         x[mesh.start_points] = np.concatenate([piece.y[:, 0, problem.x] for piece in self.pieces])
@@ -97,19 +99,21 @@ class Extremal:
         path = Path(problem, mesh, times, x, u, self.pieces[0].y[0, 0, system.c])
         return replace(path, duals=self._duals(path, nodes))
 
-    def _mesh(self, times: Array) -> Mesh:
+    def _mesh(self) -> Mesh:
         system, edges, rows = self.boundary.system, [], []
-        for arc, piece in zip(self.arcs, self.pieces, strict=True):
-            start, end = times[arc.stage : arc.stage + 2]
-            along = (arc.start + piece.duration * piece.edges[:-1] - start) / (end - start)
-            edges.append(arc.stage + np.where(along < 1e-13, 0, along))
+        stages = np.array([arc.stage for arc in self.arcs])
+        durations = np.array([piece.duration for piece in self.pieces])
+        for k, (arc, piece) in enumerate(zip(self.arcs, self.pieces, strict=True)):
+            own = np.where(stages == arc.stage, durations, 0)
+            along = (own[:k].sum() + piece.duration * piece.edges[:-1]) / own.sum()
+            edges.append(arc.stage + along)
             pins = np.zeros(system.problem.nu, np.intp)
             for limit in (system.limits[k] for k in arc.regime.active):
                 if limit.row is None and limit.column is not None and not limit.pure:
                     pins[limit.column - system.problem.nx] = limit.side
             rows += [[DEGREE, arc.stage, arc.regime.phase, *pins]] * len(along)
         table = np.array(rows, np.intp)
-        return Mesh(np.concatenate([*edges, [len(times) - 1]]), *table.T[:3], table[:, 3:])
+        return Mesh(np.concatenate([*edges, [stages[-1] + 1]]), *table.T[:3], table[:, 3:])
 
     def _duals(self, path: Path, nodes: Sequence[Array]) -> Duals:
         system, problem = self.boundary.system, path.problem
@@ -145,11 +149,20 @@ def _piece(system: System, path: Path, arc: Arc) -> Piece:
         z[..., -2],
     )
     w = np.pad(z[:, 1:, problem.u], ((0, 0), (0, 0), (0, len(arc.regime.active))))
-    for limit in (system.limits[k] for k in arc.regime.active):
-        if limit.column is not None and not limit.pure and limit.row is None:
+    nodes = z[:, 1:].reshape(-1, z.shape[2])
+    on = system.applies(nodes) & (abs(system.excess(nodes)) < 1e-3)
+    for k in arc.regime.active:  # near a switch, a control may still be on its way to the limit
+        limit = system.limits[k]
+        if limit.column is None or limit.pure:
+            continue
+        if limit.row is None:
             w[..., limit.column - problem.nx] = (problem.upper if limit.side > 0 else problem.lower)[
                 limit.column
             ]
+        elif on[:, k].any():
+            w[..., limit.column - problem.nx] = np.interp(
+                z[:, 1:, -2], *nodes[on[:, k]][:, [-2, limit.column]].T
+            )
     return Piece(arc.regime, edges, arc.end - arc.start, y, w)
 
 
@@ -165,11 +178,13 @@ def _first_edges(system: System, path: Path, arc: Arc) -> Array:
     problem, edges, t = system.problem, np.array([0.0, 1.0]), path.z[:, -2]
     inside = (t > arc.start) & (t <= arc.end) & (path.mesh.stages[path.mesh.intervals] == arc.stage)
     along, x = (t[inside] - arc.start) / (arc.end - arc.start), path.z[inside, problem.x]
+    # On a boundary arc the costates hold a large multiple of the limit's gradient, which magnifies errors.
+    allowed = 3e-6 if any(system.limits[k].pure for k in arc.regime.active) else 1e-4
     for _ in range(30):
         k = np.searchsorted(edges, along) - 1
         weights = interpolation(DEGREE + 1, (along - edges[k]) / np.diff(edges)[k])
         fitted = np.einsum("np,npc->nc", weights, _sampled(path, arc, edges, POINTS)[k][..., problem.x])
-        poor = np.unique(k[(abs(fitted - x) > 1e-4 * system.scales.z[problem.x]).any(axis=1)])
+        poor = np.unique(k[(abs(fitted - x) > allowed * system.scales.z[problem.x]).any(axis=1)])
         if not len(poor):
             break
         edges = np.sort(np.append(edges, (edges[poor] + edges[poor + 1]) / 2))

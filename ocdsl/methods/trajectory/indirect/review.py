@@ -1,5 +1,6 @@
 """Whether an extremal has the right arcs, and better ones if not."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,13 +10,21 @@ from scipy.linalg import null_space
 
 from ocdsl.methods.trajectory.indirect.boundary import end_limits
 from ocdsl.methods.trajectory.indirect.extremal import NODES, Extremal, Piece
-from ocdsl.methods.trajectory.indirect.structure import Arc, runs, with_regime, with_touch, without
-from ocdsl.methods.trajectory.indirect.system import Regime, System
+from ocdsl.methods.trajectory.indirect.structure import (
+    Arc,
+    changed_controls,
+    runs,
+    with_regime,
+    with_touch,
+    without,
+)
+from ocdsl.methods.trajectory.indirect.system import Regime
 from ocdsl.methods.trajectory.nlp import Element
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array
 
 _SAMPLES = np.linspace(0, 1, 49)  # in each interval
+_SHORTEST = 1e-9  # arc, as a part of the horizon
 _WRONG_SIGN = 1e-8  # of a multiplier, relative to its scale
 
 
@@ -28,26 +37,48 @@ class Flaw:
 
 
 def collapsed(extremal: Extremal) -> Flaw | None:
-    """The arc that is furthest from having a length."""
-    arcs, boundary = extremal.arcs, extremal.boundary
-    k = int(np.argmin([piece.duration for piece in extremal.pieces]))
-    if extremal.pieces[k].duration > 1e-9 * boundary.system.scales.time:
+    """Arcs that have no length go, unless their junctions have only to trade places."""
+    system, arcs, binding = extremal.boundary.system, list(extremal.boundary.arcs), extremal.boundary.binding
+    durations = np.array([piece.duration for piece in extremal.pieces]) / system.scales.time
+    if durations.min() > _SHORTEST:
         return None
-    alone = sum(arc.stage == arcs[k].stage for arc in arcs) == 1
-    words = f"the arc near {_when(boundary.system, arcs[k].start)} shrinks to nothing"
-    return Flaw(np.inf, words, None if alone else without(boundary.arcs, k), boundary.binding)
+    worst = int(durations.argmin())
+    words = f"the arc near {system.when(arcs[worst].start)} shrinks to nothing"
+    if durations[worst] < -_SHORTEST and (reordered := _reordered(extremal, arcs[worst].stage)):
+        return Flaw(np.inf, words, reordered, binding)
+    for k in (
+        [worst] if durations[worst] < -_SHORTEST else np.flatnonzero(durations <= _SHORTEST)[::-1].tolist()
+    ):
+        if sum(arc.stage == arcs[k].stage for arc in arcs) == 1:
+            return Flaw(np.inf, words, None, binding)
+        arcs = without(arcs, k)
+    return Flaw(np.inf, words, arcs, binding)
+
+
+def _reordered(extremal: Extremal, stage: int) -> list[Arc] | None:
+    """With a stage's junctions sorted by time, if only those of different controls have passed each other."""
+    arcs, solved = list(extremal.boundary.arcs), extremal.arcs
+    own = [k for k, arc in enumerate(arcs) if arc.stage == stage][1:]
+    moved = {k: changed_controls(arcs[k - 1].regime, arcs[k].regime) for k in own}
+    passed = [(j, k) for j, k in itertools.combinations(own, 2) if solved[j].start > solved[k].start]
+    if not passed or not all(moved[j] and moved[k] and moved[j].isdisjoint(moved[k]) for j, k in passed):
+        return None
+    active = {*arcs[own[0] - 1].regime.active}
+    for place, k in zip(own, sorted(own, key=lambda k: solved[k].start), strict=True):
+        active ^= {*solved[k - 1].regime.active} ^ {*solved[k].regime.active}
+        piece = extremal.pieces[k]
+        regime = piece.regime.system.regime_at(_inputs(piece, piece.at(NODES))[0], sorted(active))
+        arcs[place] = replace(arcs[place], regime=regime)
+    return arcs
 
 
 def worst_flaw(extremal: Extremal, path: Path, tol: float) -> Flaw | None:
     flaws = [*_at_ends(extremal, path, tol), *_at_touches(extremal), *_at_junctions(extremal)]
     for k in range(len(extremal.pieces)):
         flaws += [*_violations(extremal, k, tol), *_wrong_signs(extremal, k)]
+    flaws = [flaw for flaw in flaws if flaw.size >= tol]
     flaws = flaws or [flaw for k in range(len(extremal.pieces)) for flaw in _concavity(extremal, k)]
     return max(flaws, key=lambda flaw: flaw.size, default=None)
-
-
-def _when(system: System, time: float) -> str:
-    return f"{system.problem.model.time.symbol.name} = {time:.6g}"
 
 
 def _inputs(piece: Piece, values: Array) -> Array:
@@ -107,7 +138,7 @@ def _at_junctions(extremal: Extremal) -> Iterator[Flaw]:
             normal = gradient(ends[k][1:, : system.n])[0] * system.sizes
             mass = (costates[k][1] - costates[k + 1][0]) * system.sizes @ normal / (normal @ normal)
             if (size := -mass * limit.scale / system.price) > 100 * _WRONG_SIGN:
-                words = f"the costates jump the wrong way at {_when(system, arcs[k].end)}"
+                words = f"the costates jump the wrong way at {system.when(arcs[k].end)}"
                 yield Flaw(size, words, without(arcs, k + (j in after.active)), boundary.binding)
 
 
@@ -128,6 +159,17 @@ def _violations(extremal: Extremal, k: int, tol: float) -> Iterator[Flaw]:
     for j, limit in enumerate(system.limits):
         if j in arc.regime.active:
             continue
+        if (
+            limit.pure
+            and abs(excess[:, j]).max() < tol
+            and any(j in a.regime.active for a in arcs[max(0, k - 1) : k + 2])
+        ):
+            regime = system.regime_at(z[len(z) // 2], [*arc.regime.active, j])
+            if j in regime.active:
+                words = f"an arc on which {limit.words} is taken for a free one"
+                yield Flaw(
+                    tol, words, with_regime(arcs, k, arc.start, arc.end, regime), extremal.boundary.binding
+                )
         for start, end, peak in _stretches(arc, z[:, -2], excess[:, j], tol if limit.pure else 100 * tol):
             regime = system.regime_at(z[peak], [j, *arc.regime.active])
             at_event = _event_side(arcs, k, peak, len(z))
@@ -140,7 +182,7 @@ def _violations(extremal: Extremal, k: int, tol: float) -> Iterator[Flaw]:
                 repaired = with_touch(arcs, arc.stage, j, z[peak, -2])
             else:
                 repaired = with_regime(arcs, k, start, end, regime)
-            words = f"the path passes the limit at which {limit.words}, near {_when(system, z[peak, -2])}"
+            words = f"the path passes the limit at which {limit.words}, near {system.when(z[peak, -2])}"
             yield Flaw(excess[peak, j], words, repaired, extremal.boundary.binding)
 
 
@@ -184,7 +226,7 @@ def _wrong_signs(extremal: Extremal, k: int) -> Iterator[Flaw]:
                     if (o.column, -o.side) == (limit.column, limit.side)
                 ]
                 freed = system.regime_at(z[peak], rest + opposite[:1])
-            words = f"the multiplier is negative where {limit.words}, near {_when(system, z[peak, -2])}"
+            words = f"the multiplier is negative where {limit.words}, near {system.when(z[peak, -2])}"
             yield Flaw(
                 excess[peak], words, with_regime(arcs, k, start, end, freed), extremal.boundary.binding
             )
@@ -206,6 +248,6 @@ def _concavity(extremal: Extremal, k: int) -> Iterator[Flaw]:
         free = null_space(np.vstack([held, np.eye(nu)[singular], np.zeros(nu)]))
         curvatures = np.append(np.linalg.eigvalsh(free.T @ hessian @ free), kelley)
         if curvatures.min(initial=0) < -1e-6 * max(1, curvatures.max(initial=0)):
-            words = f"the Legendre-Clebsch condition fails near {_when(system, row[system.n - 1])}"
+            words = f"the Legendre-Clebsch condition fails near {system.when(row[system.n - 1])}"
             yield Flaw(-curvatures.min(), words, None, extremal.boundary.binding)
             return

@@ -12,7 +12,15 @@ from ocdsl.methods.trajectory.nlp import Element
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.model.expr import Array
 
-_SMEAR = 3  # up to this many nodes between the bounds are a switch, and no singular arc
+
+@dataclass(frozen=True)
+class Reading:
+    """How to tell the arcs from the blur that a mesh leaves."""
+
+    near: float  # a limit is active where the path is this near to it, relative to its scale
+    smear: int  # up to this many nodes between the bounds are a switch, and no singular arc
+    blur: float  # and so is this part of the stage
+    force: float  # a limit on the states must push on the path with this multiplier, relative to its scale
 
 
 @dataclass(frozen=True)
@@ -33,18 +41,15 @@ def sample(path: Path, stage: int, times: Array) -> Array:
     return path.inputs(mesh.interpolate(path.x, *places), path.controls(*places), *places)
 
 
-def read_arcs(system: System, path: Path, near: float) -> list[Arc]:
-    """A limit counts as active where the path is within `near` of it, relative to its scale."""
-    mesh = path.mesh
-    equal = np.array([limit.equal for limit in system.limits], bool)
-    active = system.applies(path.z) & (equal | (system.excess(path.z) > -near))
+def read_arcs(system: System, path: Path, reading: Reading) -> list[Arc]:
+    mesh, near, active = path.mesh, reading.near, _activity(system, path, reading)
     arcs: list[Arc] = []
     for stage in range(len(path.times) - 1):
         nodes = np.flatnonzero(mesh.stages[mesh.intervals] == stage)
         z, flags, t = path.z[nodes], active[nodes], path.time(mesh.positions[nodes])
         cuts = np.where(mesh.tau[nodes] == 1, t, (t + np.roll(t, -1)) / 2)
-        touches = [*_take_touches(system, z, flags, near)]
-        found = _stage_arcs(system, stage, z, flags, np.append(path.times[stage], cuts))
+        touches = [*_take_touches(system, z, flags)]
+        found = _stage_arcs(system, stage, z, flags, np.append(path.times[stage], cuts), reading)
         for limit, time in touches:
             corners = [
                 arc.end for arc in found if system.order(limit, arc.regime.phase) == 1 and time < np.inf
@@ -58,7 +63,32 @@ def read_arcs(system: System, path: Path, near: float) -> list[Arc]:
     return merged(arcs)
 
 
-def _take_touches(system: System, z: Array, flags: Flags, near: float) -> Iterator[tuple[int, float]]:
+def _activity(system: System, path: Path, reading: Reading) -> Flags:
+    """Of each limit at each node. Along an arc, a mesh and a barrier let the path sag a little."""
+    applies = system.applies(path.z)
+    excess = np.where(applies, system.excess(path.z), -np.inf)
+    active = excess > -reading.near
+    for k, limit in enumerate(system.limits):
+        if limit.equal:
+            active[:, k] = applies[:, k]
+        elif limit.pure and _force(system, path, k) < reading.force:
+            active[:, k] = False
+        sag = reading.near * (100 if limit.pure else 1000)
+        for first, stop in runs(~active[:, k]):
+            active[first:stop, k] = first > 0 and stop < len(active) and excess[first:stop, k].min() > -sag
+    return active
+
+
+def _force(system: System, path: Path, k: int) -> float:
+    assert path.duals is not None
+    limit, duals = system.limits[k], path.duals
+    masses = (
+        limit.side * duals.state_bounds[:, limit.column] if limit.row is None else duals.path[:, limit.row]
+    )
+    return float(masses.clip(min=0).sum() * limit.scale / system.price)
+
+
+def _take_touches(system: System, z: Array, flags: Flags) -> Iterator[tuple[int, float]]:
     """Clear from `flags` the runs in which the path only touches a limit on the states, and yield those."""
     phase = round(z[0, -1])
     for k in np.flatnonzero(flags.any(axis=0)).tolist():
@@ -66,8 +96,6 @@ def _take_touches(system: System, z: Array, flags: Flags, near: float) -> Iterat
             continue
         order, excess = system.order(k, phase), system.excess(z)[:, k]
         rate = abs(Element(system.problem.z, system.chain(k, phase)[min(order, 2)])(z)[:, 0])
-        for first, stop in runs(~flags[:, k]):  # a mesh lets the path sag along a boundary arc
-            flags[first:stop, k] = first > 0 and stop < len(z) and excess[first:stop].min() > -100 * near
         for first, stop in runs(flags[:, k]):
             along = first + np.flatnonzero(rate[first:stop] <= 0.02 * rate.max())
             flags[first:stop, k] = False
@@ -79,7 +107,9 @@ def _take_touches(system: System, z: Array, flags: Flags, near: float) -> Iterat
                 yield k, z[first + excess[first:stop].argmax(), -2]
 
 
-def _stage_arcs(system: System, stage: int, z: Array, flags: Flags, cuts: Array) -> list[Arc]:
+def _stage_arcs(
+    system: System, stage: int, z: Array, flags: Flags, cuts: Array, reading: Reading
+) -> list[Arc]:
     changes = [0, *(1 + np.flatnonzero((flags[1:] != flags[:-1]).any(axis=1))).tolist(), len(z)]
     arcs, smeared = [], []
     for first, stop in itertools.pairwise(changes):
@@ -91,11 +121,36 @@ def _stage_arcs(system: System, stage: int, z: Array, flags: Flags, cuts: Array)
         smeared.append(stop - first)
     for k in reversed(range(len(arcs))):
         beside = [len(arc.regime.singular) for arc in arcs[max(0, k - 1) : k + 2]]
-        if smeared[k] <= _SMEAR and len(arcs[k].regime.singular) > min(beside):
+        blur = reading.blur * np.ptp(cuts) / (1 if len(beside) == 3 else 10)
+        length = arcs[k].end - arcs[k].start
+        brief = smeared[k] <= reading.smear or length < blur
+        own, outermost = len(arcs[k].regime.singular), len(beside) == 2
+        if (brief and own > min(beside)) or (
+            outermost and (smeared[k] == 1 or (length < blur and own < max(beside)))
+        ):
             arcs = without(arcs, k)
-        elif smeared[k] == 1 and k in (0, len(smeared) - 1) and len(arcs) > 1:
-            arcs = without(arcs, k)
-    return arcs
+    return _one_by_one(system, arcs, z)
+
+
+def changed_controls(before: Regime, after: Regime) -> set[int]:
+    """The columns of the controls that meet or leave a limit of their own; none if anything else changes."""
+    limits = [before.system.limits[k] for k in {*before.active} ^ {*after.active}]
+    columns = [limit.column for limit in limits if limit.column is not None and not limit.pure]
+    return set(columns) if len(columns) == len(limits) else set()
+
+
+def _one_by_one(system: System, arcs: list[Arc], z: Array) -> list[Arc]:
+    """Controls that change between the same two nodes each get a junction, since their times may differ."""
+    result = arcs[:1]
+    for arc in arcs[1:]:
+        point, step = z[abs(z[:, -2] - arc.start).argmin()], 1e-4 * (arc.end - arc.start)
+        for column in sorted(changed_controls(result[-1].regime, arc.regime))[:-1]:
+            wanted = [k for k in result[-1].regime.active if system.limits[k].column != column]
+            wanted += [k for k in arc.regime.active if system.limits[k].column == column]
+            result.append(Arc(arc.stage, arc.start, arc.start + step, system.regime_at(point, wanted)))
+            arc = replace(arc, start=arc.start + step)
+        result.append(arc)
+    return result
 
 
 def _rank(system: System, limit: int) -> tuple[bool, bool]:

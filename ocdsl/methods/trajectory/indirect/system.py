@@ -15,7 +15,7 @@ from ocdsl.lowering.casadi import take
 from ocdsl.methods.trajectory.mesh import Flags
 from ocdsl.methods.trajectory.nlp import Element
 from ocdsl.methods.trajectory.path import Path
-from ocdsl.methods.trajectory.scaling import Scales
+from ocdsl.methods.trajectory.scaling import Scales, measured
 from ocdsl.model.expr import Array
 
 
@@ -66,8 +66,8 @@ class System:
         integrals = np.maximum(integrals, np.divide(1, effects, out=np.ones(problem.nq), where=effects > 0))
         self.sizes = np.concatenate([scales.z[problem.x], integrals, scales.z[problem.c], [scales.time]])
         worth = abs(path.duals.costates).max(axis=0) * scales.z[problem.x]
-        self.price = float(worth.max(initial=0)) or scales.objective
-        self.price = max(self.price, 1e-2 * scales.objective)
+        sway = measured(path, scales.z, scales.first).objective
+        self.price = max(float(worth.max(initial=0)), 1e-2 * scales.objective, 1e-4 * sway)
         self.y_scale = np.append(self.sizes, self.price / self.sizes)
         power = abs(path.duals.costates * path.outputs[:, problem.x]).max(initial=0)
         self.y_scale[-1] = max(self.y_scale[-1], power)
@@ -114,6 +114,9 @@ class System:
         z = self.problem.z
         slopes = [ca.jacobian(limit.value, z[limit.column or 0]) for limit in self.limits]
         return Element(z, ca.vertcat(ca.SX(0, 1), *slopes))
+
+    def when(self, time: float) -> str:
+        return f"{self.problem.model.time.symbol.name} = {time:.6g}"
 
     def in_phase(self, value: ca.SX, phase: int) -> ca.SX:
         return ca.substitute(value, self.problem.z[-1], ca.SX(phase))
