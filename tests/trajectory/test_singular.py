@@ -70,3 +70,14 @@ def test_a_table_that_ends_on_a_bound_does_not_stall_the_search():
     plain = ocdsl.parse(climb.replace("interp(h, [0, 1, 2], [1, 2, 3])", "(1 + h)")).solve("direct")
     assert solution.objective == pytest.approx(plain.objective, rel=1e-6)
     assert solution.diagnostics["iterations"] < 100
+
+
+def test_a_steep_slope_cannot_hide_between_the_nodes():
+    text = "time t in [0, 2]\nstate y = 0.01\ncontrol s\ny' = s\nrequire final(y) == 1\n"
+    solution = ocdsl.parse(text + "minimize integral(sqrt((1 + s^2)/y))").solve("direct")
+
+    def ends(radius):  # the cycloid's angles at the two depths, the second after its lowest point
+        return np.arccos(1 - 0.01 / radius), 2 * np.pi - np.arccos(1 - 1 / radius)
+
+    radius = brentq(lambda r: r * np.diff([a - np.sin(a) for a in ends(r)])[0] - 2, 0.5, 1)
+    assert abs(solution.objective - np.sqrt(2 * radius) * np.diff(ends(radius))[0]) <= solution.error

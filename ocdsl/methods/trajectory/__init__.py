@@ -31,7 +31,7 @@ def _solve_direct(model: Model, options: DirectOptions, run: Run) -> Solution:
     def solve_plain(plain: Model, start: Solution | None) -> Solution:
         return solve(plain, options, replace(run, start=start or run.start))
 
-    return solve_rewritten(model, solve_plain, options.tol)
+    return solve_rewritten(model, solve_plain, options.tol, run.start)
 
 
 def _planner(options: RecedingOptions, run: Run) -> Planner:

@@ -73,7 +73,7 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     weights = hamiltonian.weights(path, mesh.interpolate(duals.costates, intervals, tau))
     shortfalls = hamiltonian.shortfall(z, weights, scales).reshape(len(mesh), -1)
     # An active state constraint makes the costates jump from node to node, so no polynomial holds them.
-    jumping = constrained(path, scales)[:, ~np.pad(problem.mixed, (problem.nx, 0))].sum(axis=1)
+    jumping = (constrained(path, scales) & _on_states(path, scales)).sum(axis=1)
     jumping[mesh.last_nodes] = 0
     shortfalls[mesh.by_interval(jumping) > 0] = 0
     last_weights = weights[samples :: samples + 1, : len(scale)]
@@ -143,6 +143,20 @@ def constrained(path: Path, scales: Scales) -> Flags:
         [path.duals.state_bounds * scales.z[path.problem.x], path.duals.path * scales.path]
     )
     return abs(multipliers) > 1e-8 * scales.objective
+
+
+def _on_states(path: Path, scales: Scales) -> Flags:
+    """At each node, the bounds and constraints that limit states alone: no control in them can move."""
+    problem = path.problem
+    rows, columns = problem.point.entries
+    rows, columns = rows - (problem.nx + problem.nq), columns - problem.nx
+    chosen = (rows >= 0) & (columns >= 0) & (columns < problem.nu)
+    room = np.minimum(path.u - problem.lower[problem.u], problem.upper[problem.u] - path.u)
+    movable = np.zeros((problem.nx + len(problem.mixed), len(path.u)), bool)
+    np.logical_or.at(
+        movable, problem.nx + rows[chosen], (room > 1e-6 * scales.z[problem.u]).T[columns[chosen]]
+    )
+    return ~movable.T
 
 
 def _costate_defects(path: Path, scales: Scales, hamiltonian: Hamiltonian) -> Array:

@@ -21,7 +21,8 @@ _MARGIN = 3.0
 def prices(path: Path, scales: Scales, steadied: bool) -> Array:
     """For each interval and control: of a mode's square, relative to the objective."""
     problem = path.problem
-    least = np.where(problem.affine, _LEAST, _STEADYING if steadied else 0) / scales.z[problem.u] ** 2
+    usual_size, tame_size = scales.z[problem.u], np.minimum(scales.z, scales.first)[problem.u]
+    least = np.where(problem.affine, _LEAST / usual_size**2, steadied * _STEADYING / tame_size**2)
     usual = np.outer(path.lengths / (path.duration or 1), least)
     priced = (path.mesh.pins == 0) & (path.mesh.degrees[:, None] > 2)
     return np.where(priced, np.maximum(usual, _MARGIN * _profits(path) / scales.objective), 0)

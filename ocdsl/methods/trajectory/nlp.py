@@ -162,7 +162,10 @@ def _options(effort: Effort, jacobian: ca.Sparsity) -> dict[str, Any]:
         "tol": tolerance,
         "constr_viol_tol": 10 * tolerance,
         "compl_inf_tol": tolerance,
-        "acceptable_tol": 100 * tolerance,
+        # In a flat valley the objective settles long before the gradient does.
+        "acceptable_tol": min(1e4 * tolerance, 1e-6),
+        "acceptable_obj_change_tol": 10 * tolerance,
+        "acceptable_compl_inf_tol": 100 * tolerance,
         "acceptable_constr_viol_tol": 100 * tolerance,
         "acceptable_iter": 5,
         "bound_relax_factor": 0 if effort.strict else min(tolerance, 1e-10),

@@ -28,7 +28,7 @@ class Search:
         self.tolerance = float(np.clip(1e-4 * tol, 1e-13, ROUGH))  # IPOPT's
         self.counts = {"programs": 0, "iterations": 0}
         self._tol, self._iterations, self._progress = tol, iterations, progress
-        self._misplacements, self._restarted = 0, False
+        self._misplacements, self._restarts = 0, 0
         # A table often ends just where a state's bound lies, and has a kink there.
         self.strict = any(e.op == "interp" for e in postorder(*problem.along_path))
 
@@ -40,9 +40,10 @@ class Search:
 
     def next(self, path: Path, mesh: Mesh, *, departure: float = 0, patient: bool = True) -> Attempt:
         """The solution on another mesh. `departure` says how far the path is from obeying the dynamics."""
-        if departure > 0.1 and not self._restarted and not self.problem.affine.all():
+        if departure > 0.1 and self._restarts < 2 and not self.problem.affine.all():
             # The controls have fed on the coarse mesh's errors, and could lead to a poor local optimum.
-            self._restarted, self.scales = True, self._first_scales
+            # If they do it again, a finer mesh is no cure, and they stay steadied from then on.
+            self._restarts, self.scales = self._restarts + 1, self._first_scales
             attempt = self.solve(self._guess.on(mesh.unpinned()), ROUGH, steadied=True)
             if attempt.usable:
                 return self._adopted(attempt)
@@ -115,6 +116,7 @@ class Search:
         usual = _COLD_ITERATIONS if barrier is None else _WARM_ITERATIONS
         iterations = self._iterations if patient else min(self._iterations, usual)
         effort = Effort(tolerance, iterations, barrier, bold, patient and barrier is None, self.strict)
+        steadied = steadied or self._restarts == 2
         attempt = Transcription(start, self.scales, steadied=steadied, unhurried=unhurried).solve(effort)
         self.counts["programs"] += 1
         self.counts["iterations"] += attempt.result.iterations
