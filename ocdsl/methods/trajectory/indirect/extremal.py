@@ -113,7 +113,8 @@ class Extremal:
                     pins[limit.column - system.problem.nx] = limit.side
             rows += [[DEGREE, arc.stage, arc.regime.phase, *pins]] * len(along)
         table = np.array(rows, np.intp)
-        return Mesh(np.concatenate([*edges, [stages[-1] + 1]]), *table.T[:3], table[:, 3:])
+        degrees, own_stages, phases = table.T[:3]
+        return Mesh(np.concatenate([*edges, [stages[-1] + 1]]), degrees, own_stages, phases, table[:, 3:])
 
     def _duals(self, path: Path, nodes: Sequence[Array]) -> Duals:
         system, problem = self.boundary.system, path.problem
@@ -124,10 +125,8 @@ class Extremal:
             costates[own] = adjoined[:, problem.x]
             masses[own, list(piece.regime.active)] = adjoined[:, system.n :] * path.quadrature[own, None]
         binding = list(self.boundary.binding)
-        for (k, side, limit), mass in zip(
-            self.boundary.touches, self.multipliers[len(binding) :], strict=False
-        ):
-            masses[stops[k] - (1 if side else len(nodes[k])), limit] += mass
+        for (k, side, j), mass in zip(self.boundary.touches, self.multipliers[len(binding) :], strict=False):
+            masses[stops[k] - (1 if side else len(nodes[k])), j] += mass
         constraints, bounds = np.zeros((len(path.u), len(problem.mixed))), np.zeros_like(costates)
         for limit, column in zip(system.limits, masses.T, strict=True):
             if limit.row is not None:

@@ -243,7 +243,10 @@ def _concavity(extremal: Extremal, k: int) -> Iterator[Flaw]:
     for row, slopes in zip(values, regime.curvature(values).reshape(len(values), -1, nu), strict=True):
         slopes = np.nan_to_num(slopes) * scale
         hessian, held = slopes[:nu] * scale[:, None] / size, slopes[nu:]
-        kelley = -np.diag(hessian)[singular] * system.scales.time**2 * (len(singular) + len(held) == nu == 1)
+        # Kelley's sign is that of one slope only where no other unknown moves with the singular control.
+        loose = ~held.any(axis=0)
+        alone = [j for j in singular if loose[j] and np.count_nonzero(hessian[j] * loose) == 1]
+        kelley = -np.diag(hessian)[alone] * system.scales.time**2
         held = held / np.linalg.norm(held, axis=1, keepdims=True).clip(min=1e-300)
         free = null_space(np.vstack([held, np.eye(nu)[singular], np.zeros(nu)]))
         curvatures = np.append(np.linalg.eigvalsh(free.T @ hessian @ free), kelley)

@@ -76,9 +76,7 @@ class _Search:
         if isinstance(failures[0], _Chattering):
             status, reason = "chattering", str(failures[0])
         elif abs(path.duals.ends * system.scales.ends).max() > _HUGE * system.scales.objective:
-            reason += (
-                "; the multipliers are huge, as in an abnormal problem, whose constraints leave no choice"
-            )
+            reason += "; the multipliers are huge, so the problem may be abnormal"
         raise SolveError(status, f"{reason}; `direct` solves this problem to within {known.error:.1g}", known)
 
     def _repaired(self, arcs: Sequence[Arc], binding: Sequence[int]) -> Solution:
@@ -156,7 +154,7 @@ def _check_order(system: System, arcs: Sequence[Arc]) -> None:
                 continue
             if ca.depends_on(arc.regime.switching(4)[-1][k], system.u):
                 raise _Chattering(
-                    f"'{system.names[system.problem.nx + control]}' has a singular arc of order two from about "
-                    f"{system.when(arc.start)}; as in Fuller's problem, a bounded control chatters into such "
-                    "an arc with infinitely many switches"
+                    f"'{system.names[system.problem.nx + control]}' has a singular arc of order two from "
+                    f"about {system.when(arc.start)}; as in Fuller's problem, a bounded control chatters "
+                    "into such an arc with infinitely many switches"
                 )
