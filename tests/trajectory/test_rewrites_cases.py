@@ -153,6 +153,14 @@ def test_a_stop_leaves_only_the_users_variables():
     assert solution.t[-1] == pytest.approx(2 * math.sqrt(2), abs=1e-4)
 
 
+def test_a_warm_start_passes_through_the_rewrites():
+    problem = ocdsl.parse((FOREVER + "stop when x >= 300; minimize integral(1 + abs(u))").replace("; ", "\n"))
+    cold = problem.solve("direct")
+    warm = problem.solve("direct", start=cold)
+    assert abs(warm.objective - 600) <= warm.error
+    assert warm.diagnostics["iterations"] < cold.diagnostics["iterations"]
+
+
 def test_a_periodic_state_comes_back_wrapped():
     angle = solve(EXACT["across the seam"][0])["a"]
     assert angle[[0, -1]] == pytest.approx([3, -3])

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.optimize import linprog
 
 import ocdsl
 
@@ -23,6 +24,10 @@ EXACT = {
     "a budget to spare": (LINE + "require integral(abs(u)) <= 3, final(x) == 1; minimize integral(u^2)", 0.5),
     "a dead zone": (LINE + "minimize integral(u^2/2 + abs(u) - t*u)", -1 / 6),
     "a state held on the kink": (SLOW + "minimize integral(abs(x - 1))", 0.5),
+    "at rest on two kinks": (
+        "time t in [0, 8]; state x = 1; control u in [-1, 1]; x' = u; minimize integral(abs(x) + abs(u))",
+        1.5,
+    ),
     "a hinge": (SLOW + "minimize integral(2*max(0, x - 1) - x)", -1.5),
     "a squared hinge": (LINE + "minimize integral(u^2) + max(0, 1 - final(x))^2", 1 / 3),
     "a squared hinge on the way": (SLOW + "minimize integral(max(0, 1 - x)^2)", 1 / 3),
@@ -81,6 +86,27 @@ def test_closed_forms(name):
     text, exact = EXACT[name]
     solution = solve(text)
     assert abs(solution.objective - exact) <= solution.error <= 1e-5 * max(1, abs(exact))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_one_norms_agree_with_a_linear_program(seed):
+    rng, steps = np.random.default_rng(seed), 5
+    a, b, start = (rng.uniform(-1, 1, shape).round(3) for shape in ((2, 2), (2, 2), 2))
+    solution = solve(
+        f"param A = {a.tolist()}, B = {b.tolist()}; time t in 0..{steps}; state x[2] = {start.tolist()}; "
+        "control u[2] in [-0.2, 0.3]; next(x) = A @ x + B @ u; "
+        "minimize total(sum(abs(x)) + sum(abs(u))/5) + final(sum(abs(x)))"
+    )
+    powers = [np.linalg.matrix_power(a, k) for k in range(steps + 1)]
+    response = np.block([[powers[k - j] @ b * (j <= k) for j in range(steps)] for k in range(steps)])
+    unit = np.eye(2 * steps)
+    program = linprog(
+        np.repeat([0.2, 0.2, 1, 1], 2 * steps),
+        A_eq=np.hstack([-response, response, unit, -unit]),
+        b_eq=np.concatenate([power @ start for power in powers[1:]]),
+        bounds=[(0, limit) for limit in (0.3, 0.2, None, None) for _ in range(2 * steps)],
+    )
+    assert abs(solution.objective - program.fun - abs(start).sum()) <= solution.error <= 1e-5
 
 
 def test_the_answer_is_in_the_users_terms():

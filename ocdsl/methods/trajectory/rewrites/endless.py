@@ -81,7 +81,8 @@ def _lengthened(
             if outcome.status == "infeasible" and not found and retries:
                 length, retries = 4 * length, retries - 1
                 continue
-            if not _diverges(found) or (confined and outcome.status == "infeasible"):
+            too_long = _diverges(found) or (len(found) > 3 and outcome.status == "not converged")
+            if not too_long or (confined and outcome.status == "infeasible"):
                 raise outcome
             break
         found.append(outcome)
