@@ -9,6 +9,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import brentq
 
 import ocdsl
+from ocdsl.methods.trajectory.indirect.structure import Reading
 
 FREE = "variable T; time t in [0, T]; "
 CART = "state x = 0, v = 0; control u in [-1, 1]; x' = v; v' = u; "
@@ -149,6 +150,42 @@ def test_bryson_and_denhams_touch_point(limit, touches):
     solution = bryson_denham(limit)
     assert_exact(solution, 2 + 6 * max(0, 1 - 4 * limit) ** 2, [])
     assert solution.diagnostics["touch_times"] == pytest.approx(touches, abs=1e-9)
+
+
+@pytest.mark.parametrize(("limit", "objective"), [(0.2, 2.24), (0.1, 40 / 9)])
+def test_repairs_find_arcs_that_the_reading_missed(monkeypatch, limit, objective):
+    blind = Reading(near=1e-6, smear=3, blur=0, force=math.inf)
+    monkeypatch.setattr("ocdsl.methods.trajectory.indirect.solve._READINGS", [blind])
+    assert_exact(bryson_denham(limit), objective)
+
+
+def test_a_boundary_arc_that_ends_just_before_the_horizon():
+    solution = parse(
+        "time t in [0, 2]; state x in [0.5, inf] = 1; control u; x' = u; "
+        "minimize integral(x^2 + u^2) - final(x)/10^4"
+    ).solve("pmp")
+    switches = [math.acosh(2), 2 - math.asinh(1e-4)]
+    assert solution.diagnostics["switch_times"] == pytest.approx(switches, abs=1e-9)
+
+
+def test_a_control_that_is_not_unique(capfd):
+    solution = parse(
+        FREE + CART + ARRIVE + "state y = 0, w = 0; control b in [-1, 1]; y' = w; w' = b; "
+        "require final(y) == 0.1, final(w) == 0; minimize T"
+    ).solve("pmp")
+    assert solution.objective == pytest.approx(2, abs=1e-11)
+    assert solution["y"][-1] == pytest.approx(0.1, abs=1e-10)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_dubins_car_turns_goes_straight_and_turns():
+    solution = parse(
+        FREE + "state x = 0, y = 0, h = 0; control u in [-1, 1]; x' = cos(h); y' = sin(h); h' = u; "
+        "require final(x) == 4, final(y) == 3, final(h) == 0; minimize T"
+    ).solve("pmp")
+    straight = 13**0.5  # the tangent between the unit circles about (0, 1) and (4, 2)
+    turn = math.atan2(1, 4) + math.atan2(2, straight)
+    assert_exact(solution, straight + 2 * turn, [turn, turn + straight])
 
 
 def test_an_optimum_of_zero_has_no_costates_to_scale_by():

@@ -3,20 +3,18 @@
 Some conditions follow from others, and some multipliers are not unique. So each step is a least-squares one.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
 
 from ocdsl.lowering.casadi import Integers
 from ocdsl.methods.trajectory.indirect.extremal import DEGREE, DIFFERENCES, Extremal, Piece, interpolation
+from ocdsl.methods.trajectory.indirect.least_squares import condensed, least_squares
 from ocdsl.methods.trajectory.nlp import Element, Entries, at_rows
 from ocdsl.model.expr import Array
 
 _ENDS = np.array([0.0, 1.0])
-_RIDGE = 1e-10  # directions in which the scaled equations change by less than this are left alone
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Collocation:
         self._scales: list[Array] = []
         self._soft: list[Integers] = []  # rows that the duals cannot meet exactly by themselves
         self._singular: list[Integers] = []
+        self._blocks: list[tuple[Integers, Integers, Integers]] = []  # what `condensed` takes, for each arc
         self._size = self._height = 0
         self._linear, self._ends, self._end_count = Entries(), Entries(), 0
         self._uses: list[tuple[Element, int, Entries, Integers]] = []
@@ -77,6 +76,8 @@ class Collocation:
         gather.add(inputs[..., -1], duration[:, None], np.diff(piece.edges)[:, None])
         rows = np.pad(self._rows(count, DEGREE, width), ((0, 0), (0, 0), (0, 1)), constant_values=-1)
         rows[0, DEGREE // 2, -1] = self._rows()  # P·X′ is constant, so it is set to zero once
+        causes = np.repeat(np.column_stack([y[:, 0], duration]), DEGREE * width, axis=0)
+        self._blocks.append((rows[..., :-1].ravel(), np.concatenate([y[:, 1:], w], axis=2).ravel(), causes))
         self._soft.append(rows[..., ny:].ravel())
         self._singular.append(rows[..., ny:][..., list(piece.regime.singular)].ravel())
         self._uses.append((piece.regime.node, count * DEGREE, gather, rows.reshape(count * DEGREE, -1)))
@@ -140,18 +141,19 @@ class Collocation:
         weights[np.concatenate(self._soft)] = 1e-3
         weights[np.concatenate(self._singular)] = 0  # the start's singular controls are too rough to count
         matrix = sparse.diags_array(weights[:-1]) @ matrix[:, np.flatnonzero(free)]
-        step = _least_squares(matrix)(weights[:-1] * factors * self.residuals(self.values))
+        step = least_squares(matrix)(weights[:-1] * factors * self.residuals(self.values))
         self.values[free] -= self.scale[free] * step
 
     def solve(self, iterations: int) -> Outcome:
         """A step is halved until the next one would be shorter, or the residuals fall."""
         values, residuals, count = self.values, self.residuals(self.values), 0
+        blocks = [np.concatenate(parts) for parts in zip(*self._blocks, strict=True)]
         while count < iterations:
             count += 1
             matrix, factors = self.jacobian(values)
             if not np.isfinite(residuals).all():
                 break
-            inverse = _least_squares(matrix)
+            inverse = condensed(matrix, *blocks)
             step = inverse(factors * residuals)
             length, height = np.linalg.norm(step), np.linalg.norm(factors * residuals)
             for damping in 0.5 ** np.arange(10) / max(1, abs(step).max()):
@@ -181,13 +183,3 @@ class Collocation:
             for piece, (y, w, duration) in zip(self.start.pieces, self._places, strict=True)
         ]
         return replace(self.start, pieces=pieces, multipliers=values[self._multipliers])
-
-
-def _least_squares(matrix: sparse.csr_array) -> Callable[[Array], Array]:
-    """By the augmented system, which unlike the normal equations does not square the condition number."""
-    height, width = matrix.shape
-    ridge = sparse.diags_array(np.repeat([_RIDGE, -_RIDGE], [height, width]))
-    entries = matrix.tocoo()
-    corner = sparse.csr_array((entries.data, (entries.row, entries.col + height)), shape=ridge.shape)
-    factors = splu((ridge + corner + corner.T).tocsc(), permc_spec="MMD_ATA")
-    return lambda right: factors.solve(np.append(right, np.zeros(width)))[height:]

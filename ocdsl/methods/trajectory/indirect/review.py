@@ -8,6 +8,7 @@ import casadi as ca
 import numpy as np
 from scipy.linalg import null_space
 
+from ocdsl.lowering.casadi import take
 from ocdsl.methods.trajectory.indirect.boundary import end_limits
 from ocdsl.methods.trajectory.indirect.extremal import NODES, Extremal, Piece
 from ocdsl.methods.trajectory.indirect.structure import (
@@ -73,7 +74,12 @@ def _reordered(extremal: Extremal, stage: int) -> list[Arc] | None:
 
 
 def worst_flaw(extremal: Extremal, path: Path, tol: float) -> Flaw | None:
-    flaws = [*_at_ends(extremal, path, tol), *_at_touches(extremal), *_at_junctions(extremal)]
+    flaws = [
+        *_at_ends(extremal, path, tol),
+        *_at_touches(extremal),
+        *_at_junctions(extremal),
+        *_at_last(extremal),
+    ]
     for k in range(len(extremal.pieces)):
         flaws += [*_violations(extremal, k, tol), *_wrong_signs(extremal, k)]
     flaws = [flaw for flaw in flaws if flaw.size >= tol]
@@ -140,6 +146,25 @@ def _at_junctions(extremal: Extremal) -> Iterator[Flaw]:
             if (size := -mass * limit.scale / system.price) > 100 * _WRONG_SIGN:
                 words = f"the costates jump the wrong way at {system.when(arcs[k].end)}"
                 yield Flaw(size, words, without(arcs, k + (j in after.active)), boundary.binding)
+
+
+def _at_last(extremal: Extremal) -> Iterator[Flaw]:
+    """The same holds at the end of the horizon, unless an end constraint can take over the jump."""
+    boundary, system, arcs = extremal.boundary, extremal.boundary.system, extremal.arcs
+    problem, piece, arc = system.problem, extremal.pieces[-1], arcs[-1]
+    rows, columns = problem.ends.entries
+    tapped = np.isin(rows - 1, boundary.binding) & (columns < len(problem.taps) * problem.u.stop)
+    tied = take(problem.z, np.unique(columns[tapped] % max(1, problem.u.stop)))
+    end = piece.at(np.ones(1))[-1:]
+    for j, mass in zip(arc.regime.active, end[0, 2 * system.n + problem.nu :], strict=True):
+        limit, order = system.limits[j], system.order(j, arc.regime.phase)
+        if order != 1 or limit.equal or ca.depends_on(limit.value, tied):
+            continue
+        if (size := -mass * limit.scale / system.price) > _WRONG_SIGN:
+            freed = system.regime_at(_inputs(piece, end)[0], [k for k in arc.regime.active if k != j])
+            start = arc.end - min(size, 0.1) * piece.duration
+            words = f"the path should leave the arc on which {limit.words} before the end"
+            yield Flaw(size, words, with_regime(arcs, len(arcs) - 1, start, arc.end, freed), boundary.binding)
 
 
 def _stretches(arc: Arc, t: Array, excess: Array, allowed: float) -> Iterator[tuple[float, float, int]]:
@@ -244,7 +269,7 @@ def _concavity(extremal: Extremal, k: int) -> Iterator[Flaw]:
         slopes = np.nan_to_num(slopes) * scale
         hessian, held = slopes[:nu] * scale[:, None] / size, slopes[nu:]
         # Kelley's sign is that of one slope only where no other unknown moves with the singular control.
-        loose = ~held.any(axis=0)
+        loose = np.count_nonzero(held, axis=0) == 0
         alone = [j for j in singular if loose[j] and np.count_nonzero(hessian[j] * loose) == 1]
         kelley = -np.diag(hessian)[alone] * system.scales.time**2
         held = held / np.linalg.norm(held, axis=1, keepdims=True).clip(min=1e-300)
