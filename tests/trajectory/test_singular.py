@@ -81,3 +81,10 @@ def test_a_steep_slope_cannot_hide_between_the_nodes():
 
     radius = brentq(lambda r: r * np.diff([a - np.sin(a) for a in ends(r)])[0] - 2, 0.5, 1)
     assert abs(solution.objective - np.sqrt(2 * radius) * np.diff(ends(radius))[0]) <= solution.error
+
+
+def test_two_limits_on_one_slack_hold_the_state_between_them():
+    text = "time t in [0, 8]\nstate x = 1\ncontrol u in [-1, 1], p\nx' = u\nrequire x <= p, -x <= p\n"
+    solution = ocdsl.parse(text + "minimize integral(p + abs(u))").solve("direct")
+    assert abs(solution.objective - 1.5) <= solution.error
+    assert solution.diagnostics["nodes"] < 500

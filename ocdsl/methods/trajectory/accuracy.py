@@ -73,7 +73,7 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     weights = hamiltonian.weights(path, mesh.interpolate(duals.costates, intervals, tau))
     shortfalls = hamiltonian.shortfall(z, weights, scales).reshape(len(mesh), -1)
     # An active state constraint makes the costates jump from node to node, so no polynomial holds them.
-    jumping = (constrained(path, scales) & _on_states(path, scales)).sum(axis=1)
+    jumping = _states_are_held(path, scales).astype(np.intp)
     jumping[mesh.last_nodes] = 0
     shortfalls[mesh.by_interval(jumping) > 0] = 0
     last_weights = weights[samples :: samples + 1, : len(scale)]
@@ -145,18 +145,19 @@ def constrained(path: Path, scales: Scales) -> Flags:
     return abs(multipliers) > 1e-8 * scales.objective
 
 
-def _on_states(path: Path, scales: Scales) -> Flags:
-    """At each node, the bounds and constraints that limit states alone: no control in them can move."""
-    problem = path.problem
+def _states_are_held(path: Path, scales: Scales) -> Flags:
+    """At each node, whether the active constraints outnumber the controls in them that can still move."""
+    problem, active = path.problem, constrained(path, scales)
     rows, columns = problem.point.entries
-    rows, columns = rows - (problem.nx + problem.nq), columns - problem.nx
-    chosen = (rows >= 0) & (columns >= 0) & (columns < problem.nu)
+    rows, columns = rows - problem.nq, columns - problem.nx
+    chosen = (rows >= problem.nx) & (columns >= 0) & (columns < problem.nu)
+    rows, columns = rows[chosen], columns[chosen]
     room = np.minimum(path.u - problem.lower[problem.u], problem.upper[problem.u] - path.u)
-    movable = np.zeros((problem.nx + len(problem.mixed), len(path.u)), bool)
-    np.logical_or.at(
-        movable, problem.nx + rows[chosen], (room > 1e-6 * scales.z[problem.u]).T[columns[chosen]]
-    )
-    return ~movable.T
+    links = active.T[rows] & (room > 1e-6 * scales.z[problem.u]).T[columns]
+    served, serving = np.zeros(active.T.shape, bool), np.zeros(path.u.T.shape, bool)
+    np.logical_or.at(served, rows, links)
+    np.logical_or.at(serving, columns, links)
+    return np.asarray((active.T & ~served).any(axis=0) | (served.sum(axis=0) > serving.sum(axis=0)))
 
 
 def _costate_defects(path: Path, scales: Scales, hamiltonian: Hamiltonian) -> Array:
