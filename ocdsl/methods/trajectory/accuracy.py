@@ -73,7 +73,7 @@ def assess(path: Path, scales: Scales, simulator: Simulator, hamiltonian: Hamilt
     weights = hamiltonian.weights(path, mesh.interpolate(duals.costates, intervals, tau))
     shortfalls = hamiltonian.shortfall(z, weights, scales).reshape(len(mesh), -1)
     # An active state constraint makes the costates jump from node to node, so no polynomial holds them.
-    jumping = _states_are_held(path, scales).astype(np.intp)
+    jumping = _states_are_held(path, scales).astype(float)
     jumping[mesh.last_nodes] = 0
     shortfalls[mesh.by_interval(jumping) > 0] = 0
     last_weights = weights[samples :: samples + 1, : len(scale)]

@@ -118,7 +118,7 @@ class Path:
         moved = replace(self, mesh=mesh, x=x, u=self.controls(*places), duals=duals)
         # A polynomial can swing out of the bounds, or to where the problem is undefined. A chord cannot.
         bounds = self.problem.lower[self.problem.x], self.problem.upper[self.problem.x]
-        wild = ((x < bounds[0]) | (x > bounds[1])).any(axis=1)
+        wild = np.asarray(((x < bounds[0]) | (x > bounds[1])).any(axis=1))
         wild[mesh.node_points] |= ~np.isfinite(moved.outputs).all(axis=1)
         if not wild.any():
             return moved
