@@ -81,7 +81,7 @@ class Flow:
         found = [residual]
         while not (controls := self.controls_in(found[-1])):
             found[-1] = self._without_controls(found[-1])
-            if len(found) > MOST_DERIVATIVES or found[-1].constant or _is_large(found[-1]):
+            if len(found) > MOST_DERIVATIVES or found[-1].constant or is_large(found[-1]):
                 return None
             found.append(self.rate(found[-1]))
         return Boundary(tuple(found), controls)
@@ -89,7 +89,7 @@ class Flow:
     def singular(self, switching: Expr, control: Expr) -> Singular | None:
         """For a scalar control, or `get(u, k)`, in which H is linear. None if it never appears again."""
         surface = [zeroed(switching, control)]
-        while len(surface) <= MOST_DERIVATIVES and not _is_large(surface[-1]):
+        while len(surface) <= MOST_DERIVATIVES and not is_large(surface[-1]):
             change = self.rate(surface[-1])
             gain = zeroed(slope(change, control), control)
             if not self.vanishes(gain):
@@ -143,15 +143,17 @@ def slope(expr: Expr, element: Expr) -> Expr:
     return partial(expr, element.args[0], element.args[1:]) if element.args else partial(expr, element)
 
 
+def placed(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    """With values for scalar symbols, or for single elements of arrays."""
+    wholes = {s for element in values for s in element.symbols}
+    return substitute(expr, {s: stack((values.get(e, e) for e in entries(s)), s.shape) for s in wholes})
+
+
 def zeroed(expr: Expr, element: Expr) -> Expr:
-    """With a scalar symbol, or one element of an array, at zero."""
-    whole = element.args[0] if element.args else element
-    return substitute(
-        expr, {whole: stack((ZERO if e is element else e for e in entries(whole)), whole.shape)}
-    )
+    return placed(expr, {element: ZERO})
 
 
-def _is_large(expr: Expr) -> bool:
+def is_large(expr: Expr) -> bool:
     return sum(1 for _ in postorder(expr)) > _MOST_NODES
 
 

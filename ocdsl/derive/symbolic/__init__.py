@@ -16,6 +16,7 @@ from ocdsl.derive.symbolic.page import Page
 from ocdsl.derive.symbolic.pmp import Principle
 from ocdsl.derive.symbolic.riccati import Regulator
 from ocdsl.derive.symbolic.scope import Scope
+from ocdsl.derive.symbolic.special_arcs import write_special_arcs
 from ocdsl.derive.symbolic.transversality import Transversality
 from ocdsl.model.errors import ProblemError, suggestion
 from ocdsl.model.model import Model
@@ -39,6 +40,7 @@ def _pmp(page: Page) -> None:
     for phase in page.phases():
         principle.write_hamiltonian(page, phase)
         principle.write_equations(page, phase)
+        write_special_arcs(page, principle, phase)
     Transversality(principle).write(page)
     closed.write_extremal(page, principle)
 

@@ -78,13 +78,18 @@ class Page:
 
     def file(self, name: str, under: Sym, value: Sym, ranges: Sequence[Range] = ()) -> None:
         """Keep one entry of a dictionary. Ranges of one family with different formulas share an entry."""
-        holder, key = self._slot(name)
-        found = holder.setdefault(key, {})
+        found = self.entries(name)
         if under in found:
             value = Where(
                 sp.And(*((first <= k) & (k <= last) for k, first, last in ranges)), value, found[under]
             )
         found[under] = value
+
+    def entries(self, name: str) -> dict[Sym, Any]:
+        """A result that is a dictionary."""
+        holder, key = self._slot(name)
+        found: dict[Sym, Any] = holder.setdefault(key, {})
+        return found
 
     def _slot(self, name: str) -> tuple[dict[str, Any], str]:
         return (self.results, name) if self.phase is None else (self.results.setdefault(name, {}), self.phase)

@@ -166,11 +166,6 @@ class Principle:
             )
         if self.discrete:
             return
-        if any(not m.residual.mentions("control") for m in self.multipliers(phase)):
-            page.say(
-                "Where the path meets or leaves a constraint on the states alone, its ends included, the "
-                "costates may jump by a multiple of that constraint's gradient."
-            )
         held = [c.condition for c in self.model.constraints if not c.once]
         timeless = all(self.model.time.symbol not in e.symbols for e in (hamiltonian, *held))
         if timeless and self.discount is ZERO and not self.lagrangian.moments.keys() - self.ends:
