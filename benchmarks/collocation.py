@@ -1,8 +1,8 @@
-"""`direct` beside yapss on yapss's own examples, and how it grows: `python benchmarks/collocation.py`.
+"""`direct` beside yapss on yapss's own examples: `python benchmarks/collocation.py`.
 
 ocdsl goes from the problem's text to a checked answer at 1e-6, with default options. yapss sets up and solves
 once, on the mesh and with the scales and derivatives of its example. Both start from the same guess. rockit
-gets the coarsest mesh that is right to 1e-6, if one of up to 320 intervals is.
+gets the coarsest mesh that is right to 1e-6, or else 40 intervals.
 """
 
 import contextlib
@@ -10,10 +10,7 @@ import functools
 import importlib
 import io
 import math
-import resource
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -22,16 +19,6 @@ import numpy as np
 import ocdsl
 
 EXAMPLES = sorted((Path(__file__).parent / "yapss_examples").glob("*.oc"))
-HEAT = """
-param n = 100
-time t in [0, 1]
-state y[n] = [sin(pi*i/(n + 1)) for i in 1..n]
-control u in [-1, 1]
-let left[i] = u if i == 1 else y[i - 1] for i in 1..n
-let right[i] = 0 if i == n else y[i + 1] for i in 1..n
-y' = (n + 1)^2*(left - 2*y + right)/10 - y^3
-minimize integral(y @ y/n + u^2/100)
-"""
 
 
 def best_time(solve, runs=5):
@@ -107,7 +94,7 @@ def by_rockit(build, intervals):
 def rockit_cell(name, exact):
     if (build := globals().get(f"rockit_{name}")) is None:
         return ""
-    for intervals in (5, 10, 20, 40, 80, 160, 320):
+    for intervals in (5, 10, 20, 40):
         seconds, objective = best_time(functools.partial(by_rockit, build, intervals), 2)
         if abs(objective / exact - 1) < 1e-6:
             break
@@ -133,26 +120,5 @@ def compare():
     print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}\n")
 
 
-def one_size(name, steps):
-    """In a process of its own, for its peak memory."""
-    problem = ocdsl.parse(HEAT) if name == "heat" else ocdsl.load(ocdsl.examples()[name])
-    ocdsl.load(ocdsl.examples()["spring"]).solve()
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    nodes = problem.solve("direct", steps=steps).diagnostics["nodes"]
-    seconds, grown = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    print(f"| {name} | {nodes:,} | {seconds:.2f} | {grown / 1000:.0f} |")
-
-
-def growth():
-    print("| Problem | Nodes | Seconds | More MB |\n|---|---|---|---|", flush=True)
-    sizes = [(name, steps) for name in ("cart_pole", "shuttle_reentry") for steps in (10, 50, 500)]
-    for name, steps in [*sizes, ("heat", 10)]:
-        subprocess.run([sys.executable, __file__, name, str(steps)], check=True)
-
-
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        one_size(sys.argv[1], int(sys.argv[2]))
-    else:
-        compare()
-        growth()
+    compare()
