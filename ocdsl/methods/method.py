@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Options = TypeVar("Options")
 Progress = Callable[[str, float, float | None], None]
+# What an objective is. A local optimum and a policy's cost bound the optimum; an approximation does not.
+Figure = Literal["optimum", "local optimum", "policy's cost", "approximation"]
 
 
 def option(default: Any, help: str, *, least: float | None = None, above: float | None = None) -> Any:
@@ -79,6 +81,7 @@ class Method(Generic[Options]):
     solve: "Callable[[Model, Options, Run], Solution]"  # raises SolveError
     warm_starts: bool = False  # whether it uses `Run.start`
     random: bool = False  # whether its answer depends on the seed, so that each run should get a new one
+    figure: Figure = "optimum"  # what `verify` may conclude from its objective
     planning: Planning | None = None
     # From the names of the params that a sweep varies, a `solve` that carries work over between its calls.
     sweeper: "Callable[[Collection[str]], Callable[[Model, Options, Run], Solution]] | None" = None
