@@ -172,7 +172,11 @@ def _restored(value: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def _function_kinds() -> dict[str, type[StateFunction]]:
-    from ocdsl.results import policies
+    from ocdsl.results import policies, tables
 
-    classes = [c for c in vars(policies).values() if isinstance(c, type) and issubclass(c, StateFunction)]
+    classes = [
+        c
+        for c in (vars(policies) | vars(tables)).values()
+        if isinstance(c, type) and issubclass(c, StateFunction)
+    ]
     return {c.kind: c for c in classes if hasattr(c, "kind")}

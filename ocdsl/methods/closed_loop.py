@@ -1,0 +1,239 @@
+"""Many paths under a policy, by NumPy: a check that shares nothing with the method that gave the policy."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ocdsl.derive.structure import Feature, Unfit, cost, features
+from ocdsl.model.evaluate import Evaluator
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.flat import flatten, size, unflatten
+from ocdsl.model.functionals import discounted, functionals, lift
+from ocdsl.model.graph import substitute, symbol
+from ocdsl.model.model import Distribution, Model
+
+Policy = Callable[[Array, Array], Array]  # from (runs,) times and (runs, states), to (runs, controls)
+
+_BEYOND = (
+    *(Feature.VARIABLE, Feature.FINITE_VARIABLE, Feature.PHASES, Feature.FREE_START),
+    *(Feature.UNKNOWN, Feature.OBSERVATIONS, Feature.KL),
+)
+_LONG = 20.0  # stands for an infinite horizon that has no discount to measure it by
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Means and figures are over the paths that keep to the constraints, if any do."""
+
+    t: Array
+    x: Array  # the mean flat state at each time; a stopped path stays where it is
+    x_sd: Array
+    u: Array
+    least: Array  # of each state, over all paths and times
+    greatest: Array
+    cost: float  # the objective
+    error: float  # one standard error of that; the time step adds to it
+    terms: Mapping[str, float]
+    violation_fraction: float
+    running_fraction: float  # of paths that had not stopped by the last time
+
+
+def simulate(model: Model, policy: Policy | None, runs: int, steps: int, seed: int) -> Runs:
+    """A policy of None holds each control as near zero as it may be. Raises Unfit if a policy cannot run it."""
+    found = features(model)
+    for feature in (f for f in _BEYOND if f in found):
+        raise Unfit(found[feature][0], feature.value.format(found[feature][1]))
+    discount = discounted(model, cost(model).running) if model.endless else None
+    rate = float(model.value(discount[0])) if discount else 0
+    duration = float(model.value(model.time.end - model.time.start))
+    duration = duration if duration < math.inf else 12 / rate if rate > 0 else _LONG
+    with np.errstate(all="ignore"):
+        result = _Simulation(model, policy, runs, seed).run(duration, steps)
+        if model.endless and model.stop and result.running_fraction > 1e-3 and rate <= 0:
+            result = _Simulation(model, policy, runs, seed).run(10 * duration, 4 * steps)
+        if (
+            not result.running_fraction
+            and (needed := np.ptp(result.t)) < duration / 4
+            and not model.time.discrete
+        ):
+            result = _Simulation(model, policy, runs, seed).run(min(duration, 2 * needed) or duration, steps)
+    return result
+
+
+def draw(law: Distribution, at: Evaluator, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Of this shape, batch included. A Wiener noise is drawn over unit time."""
+    arguments = [at(argument) for argument in law.arguments]
+    if law.name == "wiener":
+        normals = rng.standard_normal(shape)
+        if law.arguments[0].shape == shape[1:]:
+            return np.sqrt(arguments[0]) * normals
+        values, vectors = np.linalg.eigh(arguments[0])
+        return np.asarray(np.einsum("...ij,...j->...i", vectors, np.sqrt(values.clip(min=0)) * normals))
+    if law.name == "choice":
+        outcomes, chances = (np.broadcast_to(a, (*shape, a.shape[-1])) for a in arguments)
+        chosen = (rng.random((*shape, 1)) > chances.cumsum(axis=-1)[..., :-1]).sum(axis=-1, keepdims=True)
+        return np.take_along_axis(outcomes, chosen, axis=-1)[..., 0]
+    if law.name in ("bernoulli", "binomial"):
+        return rng.binomial(arguments[0].astype(int) if arguments[1:] else 1, arguments[-1], shape).astype(
+            float
+        )
+    return np.asarray(getattr(rng, law.name)(*arguments, shape), float)
+
+
+def starts(model: Model, runs: int, rng: np.random.Generator) -> Array:
+    def start(given: Expr | Distribution | None, x: Expr) -> Array:
+        assert given is not None
+        shape = (runs, *x.shape)
+        return (
+            np.broadcast_to(model.value(given), shape)
+            if isinstance(given, Expr)
+            else draw(given, model.value, rng, shape)
+        )
+
+    return np.hstack(
+        [np.empty((runs, 0)), *(start(s.start, s.symbol).reshape(runs, -1) for s in model.states)]
+    )
+
+
+class _Simulation:
+    def __init__(self, model: Model, policy: Policy | None, runs: int, seed: int) -> None:
+        self.model, self.runs, self.rng = model, runs, np.random.default_rng(seed)
+        rest = np.clip(
+            0,
+            *(flatten(model.value, [getattr(u.set, e) for u in model.controls]) for e in ("lower", "upper")),
+        )
+        self.policy = policy or (lambda t, x: np.tile(rest, (runs, 1)))
+        self.terms = model.objective.terms if model.objective else ()
+        exprs, self.lifted = lift(
+            [*(t.value for t in self.terms), *(c.condition for c in model.constraints if c.once)]
+        )
+        self.values, self.once = exprs[: len(self.terms)], exprs[len(self.terms) :]
+        self.always = [c.condition for c in model.constraints if not c.once]
+        for constraint in (c for c in model.constraints if not c.once and c.condition.whole):
+            raise Unfit(constraint.span, "a constraint compares the path with its own past or future")
+        if any(f.body.mentions("auxiliary") for f in self.lifted):
+            raise Unfit(self.terms[0].span if self.terms else model.time.span, "one functional holds another")
+        for term, value in zip(self.terms, self.values, strict=True):
+            if any(f.free for f in functionals(value)):
+                raise Unfit(term.span, "it has a family of variances")
+        self.sums = {f.symbol: np.zeros((runs, *f.symbol.shape)) for f in self.lifted}
+        self.lower, self.upper = (
+            flatten(model.value, [getattr(s.set, e) for s in model.states]) for e in ("lower", "upper")
+        )
+        self.kinds = np.repeat([str(s.boundary) for s in model.states], [x.size for x in model.x])
+        self.rates = [state.dynamics[0].rate for state in model.states]
+
+    def run(self, duration: float, steps: int) -> Runs:
+        model = self.model
+        first = float(model.value(model.time.start))
+        marks = [float(model.value(f.time)) for f in self.lifted if f.time is not None]
+        even = first + (
+            np.arange(math.ceil(duration) + 1) if model.time.discrete else np.linspace(0, duration, steps + 1)
+        )
+        times = np.union1d(even, [mark for mark in marks if mark <= even[-1]])
+        x = starts(model, self.runs, self.rng)
+        running, kept = np.ones(self.runs, bool), np.ones(self.runs, bool)
+        xs, us = [], []
+        for t, later in zip(times, [*times[1:], None], strict=True):
+            u = us[-1] if later is None and model.time.discrete else self.policy(np.full(self.runs, t), x)
+            at = self._at(t, x, u)
+            stopping = running & (at(model.stop.condition) != 0) if model.stop else np.zeros(self.runs, bool)
+            ending = running if later is None and not model.endless else stopping
+            self._take_instants(at, t, t == first, running, ending)
+            kept &= ~running | self._allowed(at, x, later is None)
+            running &= ~stopping
+            xs.append(x)
+            us.append(u * running[:, None])
+            if later is None or not running.any():
+                break
+            x = np.where(running[:, None], self._step(at, x, t, later, running, duration), x)
+        return self._summary(times[: len(xs)], np.array(xs), np.array(us), kept, running)
+
+    def _at(self, t: float, x: Array, u: Array) -> Evaluator:
+        model = self.model
+        at = model.at({model.time.symbol: t, **unflatten(model.x, x), **unflatten(model.u, u)})
+        for noise in model.noises if model.time.discrete else ():
+            at.bind(noise.symbol, draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape)))
+        return at
+
+    def _take_instants(self, at: Evaluator, t: float, first: bool, running: Array, ending: Array) -> None:
+        for f in self.lifted:
+            now = first if f.op == "initial" else f.time is not None and self.model.value(f.time) == t
+            if (which := ending if f.op == "final" else running & now).any():
+                self.sums[f.symbol][which] = at(f.body)[which]
+
+    def _allowed(self, at: Evaluator, x: Array, last: bool) -> Array:
+        slack = 1e-6 * (1 + abs(x))
+        allowed = ((self.lower - slack <= x) & (x <= self.upper + slack)).all(axis=1)
+        for condition in self.always:
+            if not (last and condition.mentions("control", "noise")):
+                allowed &= at(condition) != 0
+        return np.asarray(allowed)
+
+    def _step(
+        self, at: Evaluator, x: Array, t: float, later: float, running: Array, duration: float
+    ) -> Array:
+        """Heun's rule for the drift and the integrals, and Euler's for the noise."""
+        model, dt, after = self.model, later - t, at
+        moved = flatten(at, self.rates)
+        if not model.time.discrete:
+            for noise in model.noises:
+                at.bind(
+                    noise.symbol, dt**0.5 * draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape))
+                )
+            shaken = x + flatten(at, [state.dynamics[0].diffusion for state in model.states])
+            trial = self._confined(shaken + dt * moved)
+            after = self._at(later, trial, self.policy(np.full(self.runs, later), trial))
+            moved = shaken + dt * (moved + flatten(after, self.rates)) / 2
+        for f in (f for f in self.lifted if f.op in ("integral", "total", "average")):
+            # The first half of an average is left out, as the start's own transient.
+            settled = t - model.value(model.time.start) >= duration / 2
+            weight = dt if f.op != "average" else settled * 2 * dt / duration
+            self.sums[f.symbol][running] += weight * (at(f.body) + after(f.body))[running] / 2
+        return self._confined(moved)
+
+    def _confined(self, x: Array) -> Array:
+        x = np.where(self.kinds == "periodic", self.lower + (x - self.lower) % (self.upper - self.lower), x)
+        turned = np.where(x < self.lower, 2 * self.lower - x, np.where(x > self.upper, 2 * self.upper - x, x))
+        return np.where(self.kinds == "reflecting", np.clip(turned, self.lower, self.upper), x)
+
+    def _summary(self, t: Array, x: Array, u: Array, kept: Array, running: Array) -> Runs:
+        model = self.model
+        for condition in self.once:
+            kept = kept & (model.at(self.sums)(condition) != 0)
+        chosen = kept if kept.any() else ~kept
+        at = model.at({s: values[chosen] for s, values in self.sums.items()})
+        shares = [np.broadcast_to(_per_path(value, at), chosen.sum()) for value in self.values]
+        total = sum(shares, np.zeros(chosen.sum()))
+        finite = np.where(np.isfinite(x), x, x[:1]).reshape(-1, size(model.x))
+        return Runs(
+            t=t,
+            x=x[:, chosen].mean(axis=1),
+            x_sd=x[:, chosen].std(axis=1),
+            u=u[:, chosen].mean(axis=1),
+            least=finite.min(axis=0),
+            greatest=finite.max(axis=0),
+            cost=float(total.mean()),
+            error=float(total.std() / math.sqrt(max(1, len(total) - 1))),
+            terms={term.label: float(share.mean()) for term, share in zip(self.terms, shares, strict=True)},
+            violation_fraction=float(1 - kept.mean()),
+            running_fraction=float(running.mean()),
+        )
+
+
+def _per_path(value: Expr, at: Evaluator) -> Array:
+    """A variance or a risk becomes each path's share in it, so that the mean and its error come out right."""
+    stand_ins = {}
+    for k, f in enumerate(functionals(value)):
+        costs, stand_ins[f] = at(f.args[-1]), symbol(f"share {id(value)} {k}", "auxiliary")
+        if f.op == "variance":
+            at.bind(stand_ins[f], (costs - costs.mean()) ** 2)
+            continue
+        theta = float(np.ravel(at(f.args[0]))[0])
+        top = (theta * costs).max()
+        weights = np.exp(theta * costs - top)
+        share = (top + np.log(weights.mean()) + weights / weights.mean() - 1) / theta
+        at.bind(stand_ins[f], share if theta else costs)
+    return at(substitute(value, stand_ins))

@@ -1,0 +1,63 @@
+"""Where a grid should look: the user's `domain`, the states' bounds, and otherwise where the paths go."""
+
+import numpy as np
+
+from ocdsl.methods.closed_loop import Policy, simulate, starts
+from ocdsl.methods.grid.lattice import End, Lattice
+from ocdsl.model.arrays import broadcast
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import flatten
+from ocdsl.model.graph import NAN
+from ocdsl.model.model import Model
+
+_MARGIN = 0.25  # of the paths' range, on each side
+_WILD = 50  # a pilot path that goes this many times further than its start and first steps is unstable
+
+
+def limits(model: Model) -> Array:
+    """The states' lower bounds and their upper ones, as two rows."""
+    return np.array(
+        [flatten(model.value, [getattr(s.set, end) for s in model.states]) for end in ("lower", "upper")]
+    )
+
+
+def lattice_for(model: Model, points: int, policy: Policy | None = None) -> Lattice:
+    """With about this many points an axis, round the paths under the policy, or with no control."""
+    return lattice_over(model, points, reach(model, policy))
+
+
+def reach(model: Model, policy: Policy | None) -> Array:
+    """A box that holds the paths with room to spare, as two rows."""
+    runs = simulate(model, policy, 400, 100, seed=0)
+    first = starts(model, 400, np.random.default_rng(0))
+    early = min(len(runs.t) - 1, 5)
+    sane = _WILD * (abs(first).max(axis=0) + abs(runs.x[early] - runs.x[0]) + runs.x_sd[early])
+    box = np.array([runs.least, runs.greatest])
+    box = box if policy else np.clip(box, -np.nan_to_num(sane), np.nan_to_num(sane))
+    width = box[1] - box[0]
+    idle = np.where(box[0] != 0, abs(box[0]), 1)  # of a state that has not moved
+    return box + np.outer([-1, 1], np.where(width > 1e-9 * abs(box).max(axis=0), _MARGIN * width, idle))
+
+
+def lattice_over(model: Model, points: int, box: Array) -> Lattice:
+    """A `domain` replaces the box. A bound ends the grid, unless the paths stay far from it."""
+    bounds, box = limits(model), box.copy()
+    unset = {x: (broadcast(NAN, x.shape),) * 2 for x in model.x}
+    given = np.array(
+        [flatten(model.value, [(unset | dict(model.domains))[x][k] for x in model.x]) for k in (0, 1)]
+    )
+    first = starts(model, 400, np.random.default_rng(0))
+    box = np.where(
+        np.isnan(given), box, [np.fmin(given[0], first.min(axis=0)), np.fmax(given[1], first.max(axis=0))]
+    )
+    kinds = [state.boundary or "wall" for state in model.states for _ in range(state.symbol.size)]
+    near = np.array([box[0] - bounds[0], bounds[1] - box[1]]) < np.where(
+        np.isnan(given), box[1] - box[0], 1e-300
+    )
+    near |= np.array(kinds) == "periodic"
+    ends: list[tuple[End, End]] = [
+        (kind if low else "open", kind if high else "open")
+        for kind, low, high in zip(kinds, *near, strict=True)
+    ]
+    lower, upper = np.where(near, bounds, box)
+    return Lattice(lower, upper, (points,) * len(kinds), tuple(ends)).with_cells(points - 1)

@@ -1,0 +1,233 @@
+"""What the grid methods share: finding the domain, refining and widening the grid, and the answer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ocdsl.derive.structure import Feature, Unfit, cost, features
+from ocdsl.methods.closed_loop import Runs, simulate, starts
+from ocdsl.methods.grid.domain import lattice_over, limits, reach
+from ocdsl.methods.grid.lattice import Lattice
+from ocdsl.methods.method import Run, option
+from ocdsl.model.errors import ProblemError
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.flat import size, unflatten
+from ocdsl.model.functionals import discounted
+from ocdsl.model.model import Model
+from ocdsl.results.solution import Solution, SolveError
+from ocdsl.results.tables import GridPolicy, GridValue
+
+MOST_STATES = 4
+_USUAL_TOL = 1e-3
+_FIRST_POINTS = {1: 65, 2: 25, 3: 13, 4: 7}
+# The work cap, in points an axis. A `tol` that the user gave allows one more halving.
+_MOST_POINTS = {1: 2100, 2: 210, 3: 55, 4: 26}
+_MOST_BYTES = 4e9
+_SNAPSHOTS = 41
+
+
+@dataclass(frozen=True)
+class GridOptions:
+    tol: float | None = option(
+        None, "the error to aim for, relative to the objective; 0.001 if left out", above=0
+    )
+    points: int | None = option(None, "grid points an axis; if left out, as many as tol needs", least=17)
+    threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """A solution on one lattice. The values leave out the objective's constant and `initial` terms."""
+
+    times: Array
+    values: Array  # at (time, *point), in the money of that time; inf where no path is feasible
+    controls: Array  # at (time, *point, control)
+    average: float | None = None
+
+
+Solver = Callable[[Lattice, Array], Tables]  # keeps snapshots at those times
+
+
+def fit_grid(model: Model) -> None:
+    count = size(model.x)
+    if not count:
+        raise Unfit(model.time.span, "there is no state")
+    if count > MOST_STATES:
+        need = f"about 10^{math.log10(8 * _SNAPSHOTS) + count * math.log10(25) - 9:.0f} GB"
+        other = "path_integral" if Feature.NOISE in features(model) else "direct"
+        raise Unfit(
+            model.states[0].span, f"a grid of 25 points for each of {count} states needs {need}; try {other}"
+        )
+
+
+@dataclass(frozen=True)
+class _Level:
+    lattice: Lattice
+    value: GridValue
+    policy: GridPolicy
+    objective: float
+    control: Array
+
+
+def solve_on_grids(model: Model, options: GridOptions, run: Run, solver: Solver) -> Solution:
+    with np.errstate(all="ignore"):
+        return _Refinement(model, options, run, solver).answer()
+
+
+class _Refinement:
+    def __init__(self, model: Model, options: GridOptions, run: Run, solver: Solver) -> None:
+        self.model, self.options, self.run, self.solver = model, options, run, solver
+        self.dimension, self.tol = size(model.x), options.tol or _USUAL_TOL
+        random = Feature.RANDOM_START in features(model)
+        self.starts = starts(model, 100_000 if random else 1, np.random.default_rng(0))
+        self.t0 = float(model.value(model.time.start))
+        end = self.t0 if model.endless else float(model.value(model.time.end))
+        marks = [float(model.value(time)) for time in cost(model).waypoints]
+        self.times = np.union1d(np.linspace(self.t0, end, _SNAPSHOTS), [t for t in marks if t <= end])
+        self.sampling_error = 0.0
+        if options.points:
+            self._refuse_too_large(options.points)
+
+    def _refuse_too_large(self, points: int) -> None:
+        need = 8 * len(self.times) * (1 + size(self.model.u)) * float(points) ** self.dimension
+        if need > _MOST_BYTES:
+            raise ProblemError(
+                f"{points} points an axis need {need / 1e9:.3g} GB, and the limit is {_MOST_BYTES / 1e9:.0f} GB; "
+                "give fewer, or use path_integral or direct"
+            )
+
+    def answer(self) -> Solution:
+        points = self.options.points
+        level = self._placed(_FIRST_POINTS[self.dimension] if points is None else (points - 1) // 4 + 1)
+        level, edge = self._widened(level)
+        levels = [level]
+        most = _MOST_POINTS[self.dimension] * (1 if self.options.tol is None else 2)
+        while True:
+            levels.append(self._solved(levels[-1].lattice.refined()))
+            if len(levels) < 3:
+                continue
+            runs = simulate(self.model, levels[-1].policy.unflagged, 1000, 200, self.run.seed)
+            scale = max(
+                abs(levels[-1].objective), sum(abs(v) for v in runs.terms.values() if math.isfinite(v))
+            )
+            scale = min(scale, 100 * abs(levels[-1].objective)) or scale
+            error = _remaining([each.objective for each in levels])
+            finer = levels[-1].lattice.refined().size ** (1 / self.dimension)
+            if points or error <= max(self.tol * scale - edge, edge) or finer > most:
+                break
+        fine, error = levels[-1], error + edge + self.sampling_error
+        solution = self._solution(levels, runs, error, edge)
+        if not math.isfinite(fine.objective):
+            raise SolveError("infeasible", "on the grid, no path from the start has a finite cost", solution)
+        if not error <= self.tol * scale:
+            short = (
+                f"The finest grid leaves an error of {error / (scale or 1):.1g} of the objective, above tol."
+            )
+            if self.options.tol is not None or not error < 0.2 * scale:
+                raise SolveError("not converged", short[0].lower() + short[1:-1], solution)
+            solution = replace(solution, notes=(*solution.notes, short))
+        return solution
+
+    def _placed(self, points: int) -> _Level:
+        """On a coarse grid that holds the paths of its own policy, and is not much larger."""
+        box = reach(self.model, None)
+        for _ in range(8):
+            level = self._solved(lattice_over(self.model, points, box))
+            lattice = level.lattice
+            held, wanted = np.array([lattice.lower, lattice.upper]), reach(self.model, level.policy.unflagged)
+            width = held[1] - held[0]
+            wanted = np.clip(wanted, held[0] - 2 * width, held[1] + 2 * width)
+            wanted = wanted if math.isfinite(level.objective) else held + np.outer([-1, 1], width / 2)
+            # It shrinks slowly, since a policy that a coarse grid has misled says little of where to look.
+            box = np.array(
+                [np.minimum(wanted[0], held[0] + width / 4), np.maximum(wanted[1], held[1] - width / 4)]
+            )
+            moved = lattice_over(self.model, points, box)
+            if (abs(np.array([moved.lower, moved.upper]) - held) <= width / 8).all():
+                break
+        return level
+
+    def _widened(self, level: _Level) -> tuple[_Level, float]:
+        """Wider until that no longer matters, and by how much it last did."""
+        change = 0.0
+        for _ in range(1 if self.model.domains else 4):
+            lattice = level.lattice.widened(*limits(self.model))
+            if lattice.counts == level.lattice.counts:
+                return level, change
+            wider = self._solved(lattice)
+            change = abs(wider.objective - level.objective) if wider.objective != level.objective else 0.0
+            if change <= self.tol * abs(wider.objective) / 4 or self.model.domains:
+                break
+            level = wider
+        return level, 2 * change
+
+    def _solved(self, lattice: Lattice) -> _Level:
+        model = self.model
+        self.run.progress(f"solving on {' × '.join(map(str, lattice.counts))} points", 0, None)
+        tables = self.solver(lattice, self.times)
+        box = (tables.times, lattice.lower, lattice.upper, lattice.periodic.astype(float))
+        blends = np.array(float(all(control.set.real for control in model.controls)))
+        value, policy = (
+            GridValue(*box, tables.values),
+            GridPolicy(*box, np.nan_to_num(tables.controls), blends),
+        )
+        t, parts = np.full(len(self.starts), self.t0), cost(model)
+        discount = discounted(model, parts.running)
+        money = math.exp(-self.t0 * float(model.value(discount[0]))) if discount else 1
+        costs = (
+            money * value.interpolated(t, self.starts, 4)
+            if tables.average is None
+            else t * 0 + tables.average
+        )
+        costs = costs + model.at({model.time.symbol: t, **unflatten(model.x, self.starts)})(
+            parts.initial + parts.constant
+        )
+        self.sampling_error = float(costs.std() / math.sqrt(len(costs))) if costs.size > 1 else 0.0
+        return _Level(
+            lattice, value, policy, float(costs.mean()), policy.unflagged(t, self.starts).mean(axis=0)
+        )
+
+    def _solution(self, levels: list[_Level], runs: Runs, error: float, edge: float) -> Solution:
+        model, fine = self.model, levels[-1]
+
+        def named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
+            return {symbol.name: part for symbol, part in unflatten(symbols, flat).items()}
+
+        single = len(runs.terms) == 1
+        return Solution(
+            objective=fine.objective,
+            error=error,
+            t=runs.t,
+            trajectory=named(model.x, runs.x) | named(model.u, runs.u),
+            sd=named(model.x, runs.x_sd),
+            control=named(model.u, fine.control),
+            control_error=named(model.u, 2 * abs(fine.control - levels[-2].control)),
+            terms=dict.fromkeys(runs.terms, fine.objective) if single else runs.terms,
+            diagnostics={
+                "points": list(fine.lattice.counts),
+                "lower": fine.lattice.lower,
+                "upper": fine.lattice.upper,
+                "refinement_change": abs(fine.objective - levels[-2].objective),
+                "domain_error": edge,
+                "policy_cost": runs.cost,
+                "policy_cost_error": runs.error,
+                "violation_fraction": runs.violation_fraction,
+            },
+            notes=()
+            if single
+            else ("The terms and the path are means over 1,000 simulated runs of the policy.",),
+            feedback=fine.policy,
+            cost_to_go=fine.value,
+        )
+
+
+def _remaining(objectives: list[float]) -> float:
+    """The error of the last, from how the changes shrink. It takes no credit for more than first order."""
+    earlier, last = abs(objectives[-2] - objectives[-3]), abs(objectives[-1] - objectives[-2])
+    if not math.isfinite(last):
+        return math.inf
+    ratio = min(2, max(1.2, earlier / last)) if last else 2
+    # A change can be small by luck, when two errors cross.
+    return max(last / (ratio - 1), earlier / 16 if math.isfinite(earlier) else 0, 1e-12 * abs(objectives[-1]))

@@ -1,0 +1,103 @@
+"""A value and a policy that are known on a grid, at a few times."""
+
+import itertools
+import warnings
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ocdsl.model.errors import ProblemError
+from ocdsl.model.expr import Array
+from ocdsl.results.solution import StateFunction
+
+
+class OutsideGridWarning(UserWarning):
+    """A state lies outside the grid, so the figure is that of the nearest edge."""
+
+
+@dataclass(frozen=True, eq=False)
+class GridTable:
+    """Cubic in the states where that stays finite, and linear in time. With one time, it holds at all."""
+
+    times: Array
+    lower: Array
+    upper: Array
+    periodic: Array  # 1 for an axis that wraps, and so leaves out its upper end
+    entries: Array  # at (time, *point), with one more axis for a policy
+
+    def outside(self, x: Array) -> np.typing.NDArray[np.bool_]:
+        slack = 1e-9 * (self.upper - self.lower)
+        inside = (self.lower - slack <= x) & (x <= self.upper + slack)
+        return np.asarray(~(inside | (self.periodic != 0)).all(axis=1))
+
+    def flagged(self, t: Array, x: Array, width: int) -> Array:
+        slack = 1e-12 * abs(self.times).max()
+        if len(self.times) > 1 and (late := (t < self.times[0] - slack) | (t > self.times[-1] + slack)).any():
+            covered = f"{self.times[0]:g} to {self.times[-1]:g}"
+            raise ProblemError(f"t = {t[late][0]:g} is outside the times covered, {covered}")
+        if (outside := self.outside(x)).any():
+            message = f"{x[outside][0].tolist()} is outside the grid; give the problem a wider `domain`"
+            warnings.warn(message, OutsideGridWarning, stacklevel=5)
+        return self.interpolated(t, x, width)
+
+    def interpolated(self, t: Array, x: Array, width: int) -> Array:
+        """From `width` points along each axis: 4 is cubic, 2 linear."""
+        place = np.interp(t, self.times, np.arange(len(self.times)))
+        before = np.minimum(place.astype(np.intp), max(0, len(self.times) - 2))
+        in_time = [(before, 1 - (place - before)), (before + 1, place - before)][: len(self.times)]
+        result = self._sum([in_time, *(self._stencil(k, x[:, k], width) for k in range(x.shape[1]))])
+        if width > 2 and (walled := ~np.isfinite(result.reshape(len(x), -1)).all(axis=1)).any():
+            result[walled] = self.interpolated(t[walled], x[walled], 2)
+        return result
+
+    def _sum(self, stencils: list[list[tuple[Array, Array]]]) -> Array:
+        total: Array = np.zeros(1)
+        for corner in itertools.product(*stencils):
+            weight = np.prod([w for _, w in corner], axis=0)
+            values = self.entries[tuple(i for i, _ in corner)]
+            with np.errstate(invalid="ignore"):
+                total = total + np.where(abs(weight) > 1e-12, values.T * weight, 0).T
+        return total
+
+    def _stencil(self, axis: int, x: Array, width: int) -> list[tuple[Array, Array]]:
+        count, wraps = self.entries.shape[1 + axis], bool(self.periodic[axis])
+        s = (np.nan_to_num(x) - self.lower[axis]) / (self.upper - self.lower)[axis] * (count - (not wraps))
+        s = s % count if wraps else np.clip(s, 0, count - 1)
+        first = np.floor(s).astype(np.intp) - (width // 2 - 1)
+        first = first if wraps else np.clip(first, 0, count - width)
+        return [
+            (
+                (first + k) % count,
+                np.prod([(s - first - j) / (k - j) for j in range(width) if j != k], axis=0),
+            )
+            for k in range(width)
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class GridValue(GridTable, StateFunction):
+    kind: ClassVar[str] = "grid_value"
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        return self.flagged(t, x, 4)
+
+
+@dataclass(frozen=True, eq=False)
+class GridPolicy(GridTable, StateFunction):
+    """Linear between points, so that it keeps within the controls' bounds; or, for separate values, the nearest."""
+
+    kind: ClassVar[str] = "grid_policy"
+    blends: Array  # 1 or 0
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        self.flagged(t, x, 2)
+        return self.unflagged(t, x)
+
+    def unflagged(self, t: Array, x: Array) -> Array:
+        if self.blends:
+            return self.interpolated(t, x, 2)
+        counts = np.array(self.entries.shape[1:-1])
+        spacing = (self.upper - self.lower) / (counts - (self.periodic == 0))
+        nearest = self.times[abs(t[:, None] - self.times).argmin(axis=1)]
+        return self.interpolated(nearest, self.lower + np.round((x - self.lower) / spacing) * spacing, 2)
