@@ -15,6 +15,7 @@ from ocdsl.methods import METHODS, driver
 from ocdsl.methods.controller import Controller
 from ocdsl.methods.method import Progress
 from ocdsl.methods.sweep import sweep
+from ocdsl.methods.verification import BUDGET, Verification, verify
 from ocdsl.model.errors import ProblemError, as_dict
 from ocdsl.model.expr import Array
 from ocdsl.model.model import Model
@@ -153,6 +154,12 @@ class Problem:
         The values may be text, such as "linspace(0, 1, 5)". A row that fails keeps its status.
         """
         return sweep(self._recipe, over, method, options, seed, _earlier(start), progress)
+
+    def verify(
+        self, *, seed: int | None = None, budget: float = BUDGET, progress: Progress | None = None
+    ) -> Verification:
+        """Solve by every method that applies, in about `budget` seconds at most, and compare the answers."""
+        return verify(self.model, seed, budget, progress)
 
     def controller(self, method: str | None = None, *, seed: int | None = None, **options: Any) -> Controller:
         """Model-predictive control: `u = controller(x, t)` plans from there, starting from its last plan."""

@@ -144,15 +144,31 @@ def sweep(
         for k, row in enumerate(table, 1):
             if row.solution is None:
                 print(f"{file}: no answer in row {k} ({row.status}): {row.message}", file=sys.stderr)
-        if as_json:
-            _print_json(table.to_dict())
-        else:
-            print(table)
+        _print(table, as_json)
         for path in out or ():
             table.save(path)
         if plot:
             table.plot(plot)
     raise typer.Exit(0 if table.solved else 1)
+
+
+@app.command()
+def verify(
+    file: File,
+    params: Params = None,
+    seed: Seed = None,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="The time that the methods share.")] = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Solve a problem by every method that applies, and compare the answers."""
+    from ocdsl.cli.progress import progress_bar
+
+    with _bad_input():
+        problem = _load(file, params)
+        with progress_bar() as progress:
+            verification = problem.verify(seed=seed, budget=budget, progress=progress)
+        _print(verification, as_json)
+    raise typer.Exit(0 if verification.agree else 1)
 
 
 @app.command()
@@ -189,10 +205,7 @@ def check(file: File, params: Params = None, as_json: AsJson = False) -> None:
             if as_json:
                 _print_json(error.to_dict())
             raise
-        if as_json:
-            _print_json(report.to_dict())
-        else:
-            print(report)
+        _print(report, as_json)
 
 
 @app.command()
@@ -256,6 +269,13 @@ def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:
         if not equals:
             raise ocdsl.ProblemError(f"{flag} takes NAME=VALUE, not '{name}'")
     return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _print(result: Any, as_json: bool) -> None:
+    if as_json:
+        _print_json(result.to_dict())
+    else:
+        print(result)
 
 
 def _print_json(content: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Choosing a method, running it, and putting its answer in the user's terms."""
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -83,7 +83,7 @@ def configured(model: Model, method: Method[Any], options: Mapping[str, Any], se
     if model.preference and model.preference.method == method.name:
         known = {"seed", *(field.name for field in fields(method.options))}
         options = {**{k: v for k, v in model.preference.options.items() if k in known}, **options}
-    seed = _seed(options.get("seed") if seed is None else seed, method)
+    seed = chosen_seed(options.get("seed") if seed is None else seed, random=method.random)
     try:
         return read_options(method, {key: value for key, value in options.items() if key != "seed"}), seed
     except BadOption as bad:
@@ -124,8 +124,12 @@ def choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
             passed_over = "".join(f"; {v.method}: {str(v).removeprefix('no: ')}" for v in refused)
             return method, f"the first that fits, for {method.summary}{passed_over}"
         refused.append(found)
+    raise no_method(model, refused)
+
+
+def no_method(model: Model, refused: Iterable[Verdict]) -> ProblemError:
     lines = "".join(f"\n  {v.method}: {str(v).removeprefix('no: ')}" for v in refused)
-    raise ProblemError(f"no method applies to {model.source.name} ({problem_class(model)}):{lines}")
+    return ProblemError(f"no method applies to {model.source.name} ({problem_class(model)}):{lines}")
 
 
 def _refusal(model: Model, found: Verdict) -> ProblemError:
@@ -143,9 +147,9 @@ def _method_fix(name: str) -> str:
     return suggestion(name, METHODS, f"the methods are {', '.join(METHODS)}")
 
 
-def _seed(given: Any, method: Method[Any]) -> int:
+def chosen_seed(given: Any, *, random: bool) -> int:
     if given is None:
-        return secrets.randbits(32) if method.random else 0
+        return secrets.randbits(32) if random else 0
     if not isinstance(given, int | float | np.integer) or not 0 <= given < 2**64 or given != int(given):
         raise ProblemError(f"the seed must be a whole number from 0 to 2^64 - 1, not {given!r}")
     return int(given)

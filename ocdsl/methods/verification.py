@@ -1,0 +1,273 @@
+"""Solving a problem by every method that applies, and judging whether the answers can all be right."""
+
+import itertools
+import math
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+from ocdsl.derive.classify import problem_class
+from ocdsl.methods import METHODS, driver
+from ocdsl.methods.method import Figure, Method, Progress, Run
+from ocdsl.methods.trajectory.convexity import is_convex
+from ocdsl.model.errors import ProblemError
+from ocdsl.model.model import Model
+from ocdsl.results.files import plain
+from ocdsl.results.solution import Solution, SolveError
+from ocdsl.results.text import measured
+
+BUDGET = 60.0  # seconds
+_STANDARD_ERRORS = 4  # a right answer is further off once in 16,000 runs
+_ESTIMATES = 2  # an error of discretisation is itself only estimated
+_ROUNDING = 1e-10
+_WIDTH = 100
+
+
+class Measured(NamedTuple):
+    value: float
+    error: float
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What one method made of the problem."""
+
+    method: str
+    figure: Figure
+    seconds: float
+    outcome: Solution | SolveError
+    sampled: bool = False  # whether the error is a standard error
+    simulated: Measured | None = None  # the objective that its policy earns
+
+    @property
+    def solution(self) -> Solution | None:
+        return self.outcome if isinstance(self.outcome, Solution) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        simulated = self.simulated and plain(self.simulated._asdict())
+        return self.outcome.to_dict() | {
+            "figure": self.figure,
+            "seconds": self.seconds,
+            "simulated": simulated,
+        }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Verification:
+    """`verification["hjb"]` is that method's result. It is true when the answers agree."""
+
+    problem_class: str
+    seed: int
+    results: Sequence[Result]
+    skipped: Mapping[str, driver.Verdict]
+
+    def __getitem__(self, method: str) -> Result:
+        return {result.method: result for result in self.results}[method]
+
+    def __bool__(self) -> bool:
+        return self.agree
+
+    def __repr__(self) -> str:
+        return f"<Verification: {self.conclusion}>"
+
+    @property
+    def agree(self) -> bool:
+        """Whether there is an answer, and nothing contradicts it."""
+        return bool(self._answers) and not self.disagreements
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether, besides, a second method has found the best of the answers."""
+        return self.agree and len(self._witnesses) > 1
+
+    @property
+    def disagreements(self) -> list[str]:
+        """A cost that is attained cannot lie below the optimum. That covers two optima that differ, too."""
+        optima = [claim for claim in self._answers if claim.figure == "optimum"]
+        attained = [claim for claim in (*self._answers, *self._policies) if claim.figure != "approximation"]
+        return [
+            f"{better.who} ({better.shown}) beats the optimum of {optimum.who} ({optimum.shown}) "
+            f"by {optimum.cost - better.cost:.2g}, where their errors allow {_allowed(optimum, better):.2g}."
+            for optimum, better in itertools.product(optima, attained)
+            if better.beats(optimum)
+        ]
+
+    @property
+    def conclusion(self) -> str:
+        if not self._answers:
+            return "No method gave an answer."
+        if self.disagreements:
+            return "The methods disagree."
+        best, *others = self._witnesses
+        if not others:
+            return f"Unconfirmed: only {best.who} finds {best.shown}."
+        kinds = {claim.figure for claim in (best, *others)}
+        doubt = "" if "optimum" in kinds else " None of them shows that it is the global optimum."
+        return f"Confirmed: {_joined([c.who for c in (best, *others)])} agree on {best.shown}.{doubt}"
+
+    @property
+    def notes(self) -> list[str]:
+        """Differences that contradict nothing, and why methods gave no answer."""
+        notes = [f"{r.method}: {r.outcome}" for r in self.results if r.solution is None]
+        if not self.agree:
+            return notes
+        best = self._witnesses[0]
+        for claim in (*self._answers, *self._policies):
+            if not claim.meets(best) and (claim.figure == "approximation" or best.beats(claim)):
+                gap = f"{abs(claim.cost - best.cost):.2g}"
+                notes.append(f"{claim.who} is off by {gap}, as {_EXCUSES[claim.figure]}.")
+        return notes
+
+    def __str__(self) -> str:
+        header = ("method", "figure", "objective", "error", "time", "policy, simulated")
+        columns = list(zip(header, *map(_cells, self.results), strict=True))
+        widths = [max(map(len, column)) + 2 for column in columns]
+        table = ["".join(map(str.ljust, line, widths)).rstrip() for line in zip(*columns, strict=True)]
+        seed = [f"seed {self.seed}"] if any(r.sampled or r.simulated for r in self.results) else []
+        remarks = [self.conclusion, *self.disagreements, *self.notes]
+        wrapped = [textwrap.fill(remark, _WIDTH, subsequent_indent="  ") for remark in remarks]
+        return "\n".join(["; ".join([self.problem_class, *seed]), "", *table, "", *wrapped])
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `ocdsl verify --json` prints."""
+        keys = "agree confirmed conclusion disagreements notes problem_class seed"
+        return {key: getattr(self, key) for key in keys.split()} | {
+            "results": [result.to_dict() for result in self.results],
+            "skipped": {name: str(verdict).removeprefix("no: ") for name, verdict in self.skipped.items()},
+        }
+
+    @property
+    def _answers(self) -> list["_Claim"]:
+        return [
+            _Claim.of(r.method, r.figure, Measured(s.objective, s.error), s.maximize, r.sampled)
+            for r in self.results
+            if (s := r.solution)
+        ]
+
+    @property
+    def _policies(self) -> list["_Claim"]:
+        return [
+            _Claim.of(f"the policy of {r.method}", "policy's cost", r.simulated, s.maximize, True)
+            for r in self.results
+            if (s := r.solution) and r.simulated
+        ]
+
+    @property
+    def _witnesses(self) -> list["_Claim"]:
+        """The sharpest answer that no other beats, and then those that match it."""
+        firm = [claim for claim in self._answers if claim.figure != "approximation"] or self._answers
+        best = min((c for c in firm if not any(other.beats(c) for other in firm)), key=lambda c: c.margin)
+        return [best, *(claim for claim in self._answers if claim.who != best.who and claim.meets(best))]
+
+
+_EXCUSES = {
+    "local optimum": "a local optimum may be",
+    "policy's cost": "a policy that is not optimal may be",
+    "approximation": "an approximation may be",
+    "optimum": "its error allows",
+}
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """A figure as a cost, with how far from the truth it may be."""
+
+    who: str
+    figure: Figure
+    cost: float
+    margin: float
+    shown: str
+
+    @classmethod
+    def of(cls, who: str, figure: Figure, found: Measured, maximize: bool, sampled: bool) -> "_Claim":
+        margin = (_STANDARD_ERRORS if sampled else _ESTIMATES) * found.error
+        return cls(who, figure, -found.value if maximize else found.value, margin, measured(*found))
+
+    def beats(self, other: "_Claim") -> bool:
+        return other.cost - self.cost > _allowed(self, other)
+
+    def meets(self, other: "_Claim") -> bool:
+        return not self.beats(other) and not other.beats(self)
+
+
+def _allowed(one: _Claim, other: _Claim) -> float:
+    return one.margin + other.margin + _ROUNDING * max(abs(one.cost), abs(other.cost))
+
+
+def _joined(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _cells(result: Result) -> tuple[str, ...]:
+    seconds = f"{result.seconds:.2f} s"
+    if (solution := result.solution) is None:
+        return result.method, result.outcome.status, "", "", seconds, ""
+    objective = measured(solution.objective, solution.error, with_error=False)
+    simulated = measured(*result.simulated) if result.simulated else ""
+    return result.method, result.figure, objective, f"{solution.error:.2g}", seconds, simulated
+
+
+def verify(model: Model, seed: Any, budget: float, progress: Progress | None) -> Verification:
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0:
+        raise ProblemError(f"the budget must be a number of seconds above 0, not {budget!r}")
+    verdicts = {name: driver.verdict(model, method) for name, method in METHODS.items()}
+    methods = [METHODS[name] for name, verdict in verdicts.items() if verdict.applies]
+    if not methods:
+        raise driver.no_method(model, verdicts.values())
+    if seed is None and model.preference:
+        seed = model.preference.options.get("seed")
+    run = Run(driver.chosen_seed(seed, random=True), progress or Run().progress)
+    deadline = time.monotonic() + budget
+    results = [
+        _attempt(model, method, _within(share, run, method.name))
+        for method, share in zip(methods, _shares(deadline, len(methods)), strict=True)
+    ]
+    skipped = {name: verdict for name, verdict in verdicts.items() if not verdict.applies}
+    return Verification(problem_class(model), run.seed, results, skipped)
+
+
+def _shares(deadline: float, count: int) -> Iterator[float]:
+    """Equal parts of the time that is left, so what one method does not use goes to those after it."""
+    for waiting in range(count, 0, -1):
+        yield (deadline - time.monotonic()) / waiting
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that no method takes it for a failure that it can recover from."""
+
+
+def _within(seconds: float, run: Run, name: str) -> Run:
+    deadline = time.monotonic() + seconds
+
+    def progress(label: str, done: float, total: float | None) -> None:
+        if time.monotonic() > deadline:
+            raise _OutOfTime(f"stopped while {label}; a larger budget lets it go on")
+        run.progress(f"{name}: {label}", done, total)
+
+    return replace(run, progress=progress)
+
+
+def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
+    settings, seed = driver.configured(model, method, {}, run.seed)
+    began = time.monotonic()
+    outcome: Solution | SolveError
+    try:
+        run.progress("starting", 0, None)
+        outcome = driver.answer(model, method, "to verify", settings, run)
+        if not math.isfinite(outcome.objective + outcome.error):
+            outcome = SolveError("not converged", "its objective or its error is not finite")
+    except SolveError as error:
+        outcome = error
+    except _OutOfTime as stop:
+        outcome = SolveError("out of time", str(stop))
+    except ProblemError as error:
+        outcome = SolveError("refused", error.diagnostics[0].message if error.diagnostics else str(error))
+    except MemoryError:
+        outcome = SolveError("out of memory", "it needs more memory than there is")
+    if isinstance(outcome, SolveError):
+        outcome.method, outcome.seed = method.name, seed
+    figure = "optimum" if method.figure == "local optimum" and is_convex(model) else method.figure
+    return Result(method.name, figure, time.monotonic() - began, outcome, method.random)

@@ -1,0 +1,48 @@
+"""Independent methods must agree on seeded random problems of each class."""
+
+import numpy as np
+import pytest
+
+import ocdsl
+
+
+def regulator(seed, n):
+    rng = np.random.default_rng(seed)
+    drift, gain, root = rng.normal(size=(3, n, n)).round(2)
+    return f"""
+    param A = {drift.tolist()}, B = {gain.tolist()}, Q = {(root @ root.T).round(4).tolist()}
+    time t in [0, {rng.uniform(0.5, 2):.2f}]
+    state x[{n}] = {rng.normal(size=n).round(2).tolist()}
+    control u[{n}]
+    x' = A@x + B@u
+    minimize integral(x@Q@x + u@u) + final(x@x)
+    """
+
+
+def diffusion(seed, drift, cost):
+    a, b, start, weight, variance = np.random.default_rng(seed).uniform(0.4, 1.2, 5).round(2)
+    return f"""
+    param a = {a}, b = {b}
+    time t in [0, 1]
+    state x = {start}
+    control u
+    noise W ~ wiener({variance})
+    dx = ({drift} + u)*dt + dW
+    minimize integral({weight}*u^2/2 + {cost}) + final(x^2/2)
+    """
+
+
+def confirmed_by(text, *methods):
+    verification = ocdsl.parse(text).verify(seed=1, budget=600)
+    assert verification.confirmed, str(verification)
+    assert all(verification[method].solution for method in methods), str(verification)
+    assert all(result.figure == "optimum" for result in verification.results)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_regulators(seed):
+    confirmed_by(regulator(seed, 5), "riccati", "direct", "pmp")
+
+
+def test_a_noisy_regulator():
+    confirmed_by(diffusion(0, "-a*x", "b*x^2"), "riccati", "path_integral")
