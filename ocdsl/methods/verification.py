@@ -10,10 +10,13 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from ocdsl.derive.classify import problem_class
-from ocdsl.methods import METHODS, driver
+from ocdsl.derive.structure import Feature, Unfit, features
+from ocdsl.methods import METHODS, closed_loop, driver
 from ocdsl.methods.method import Figure, Method, Progress, Run
 from ocdsl.methods.trajectory.convexity import is_convex
 from ocdsl.model.errors import ProblemError
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.results.files import plain
 from ocdsl.results.solution import Solution, SolveError
@@ -23,12 +26,18 @@ BUDGET = 60.0  # seconds
 _STANDARD_ERRORS = 4  # a right answer is further off once in 16,000 runs
 _ESTIMATES = 2  # an error of discretisation is itself only estimated
 _ROUNDING = 1e-10
+_SOLVING = 0.85  # of the budget; the rest is kept for the simulations
+_RUNS, _STEPS, _MOST_NUMBERS = 4000, 400, 10**7  # of a simulation
 _WIDTH = 100
 
 
-class Measured(NamedTuple):
-    value: float
-    error: float
+class Simulated(NamedTuple):
+    """The objective that a policy earns in the closed loop."""
+
+    objective: float
+    error: float  # one standard error, and the time step's
+    violation_fraction: float  # of paths that break a constraint
+    conclusive: bool  # whether it bounds the optimum
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +49,7 @@ class Result:
     seconds: float
     outcome: Solution | SolveError
     sampled: bool = False  # whether the error is a standard error
-    simulated: Measured | None = None  # the objective that its policy earns
+    simulated: Simulated | None = None
 
     @property
     def solution(self) -> Solution | None:
@@ -142,9 +151,7 @@ class Verification:
     @property
     def _answers(self) -> list["_Claim"]:
         return [
-            _Claim.of(r.method, r.figure, Measured(s.objective, s.error), s.maximize, r.sampled)
-            for r in self.results
-            if (s := r.solution)
+            _Claim.of(r.method, r.figure, s, s.maximize, r.sampled) for r in self.results if (s := r.solution)
         ]
 
     @property
@@ -152,7 +159,7 @@ class Verification:
         return [
             _Claim.of(f"the policy of {r.method}", "policy's cost", r.simulated, s.maximize, True)
             for r in self.results
-            if (s := r.solution) and r.simulated
+            if (s := r.solution) and r.simulated and r.simulated.conclusive
         ]
 
     @property
@@ -182,9 +189,12 @@ class _Claim:
     shown: str
 
     @classmethod
-    def of(cls, who: str, figure: Figure, found: Measured, maximize: bool, sampled: bool) -> "_Claim":
+    def of(
+        cls, who: str, figure: Figure, found: Solution | Simulated, maximize: bool, sampled: bool
+    ) -> "_Claim":
         margin = (_STANDARD_ERRORS if sampled else _ESTIMATES) * found.error
-        return cls(who, figure, -found.value if maximize else found.value, margin, measured(*found))
+        cost = -found.objective if maximize else found.objective
+        return cls(who, figure, cost, margin, measured(found.objective, found.error))
 
     def beats(self, other: "_Claim") -> bool:
         return other.cost - self.cost > _allowed(self, other)
@@ -206,7 +216,10 @@ def _cells(result: Result) -> tuple[str, ...]:
     if (solution := result.solution) is None:
         return result.method, result.outcome.status, "", "", seconds, ""
     objective = measured(solution.objective, solution.error, with_error=False)
-    simulated = measured(*result.simulated) if result.simulated else ""
+    simulated = ""
+    if runs := result.simulated:
+        broken = f" ({runs.violation_fraction:.1%} miss a constraint)" if runs.violation_fraction else ""
+        simulated = measured(runs.objective, runs.error) + broken
     return result.method, result.figure, objective, f"{solution.error:.2g}", seconds, simulated
 
 
@@ -220,10 +233,14 @@ def verify(model: Model, seed: Any, budget: float, progress: Progress | None) ->
     if seed is None and model.preference:
         seed = model.preference.options.get("seed")
     run = Run(driver.chosen_seed(seed, random=True), progress or Run().progress)
-    deadline = time.monotonic() + budget
+    began = time.monotonic()
     results = [
         _attempt(model, method, _within(share, run, method.name))
-        for method, share in zip(methods, _shares(deadline, len(methods)), strict=True)
+        for method, share in zip(methods, _shares(began + _SOLVING * budget, len(methods)), strict=True)
+    ]
+    results = [
+        replace(result, simulated=_simulated(model, result.solution, _within(share, run, result.method)))
+        for result, share in zip(results, _shares(began + budget, len(results)), strict=True)
     ]
     skipped = {name: verdict for name, verdict in verdicts.items() if not verdict.applies}
     return Verification(problem_class(model), run.seed, results, skipped)
@@ -271,3 +288,40 @@ def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
         outcome.method, outcome.seed = method.name, seed
     figure = "optimum" if method.figure == "local optimum" and is_convex(model) else method.figure
     return Result(method.name, figure, time.monotonic() - began, outcome, method.random)
+
+
+def _simulated(model: Model, solution: Solution | None, run: Run) -> Simulated | None:
+    """None if there is no policy, or it cannot be run, or not in the time that is left."""
+    if solution is None or solution.feedback is None or not (runs := _run_count(model)):
+        return None
+
+    def policy(t: Array, x: Array) -> Array:
+        run.progress("simulating its policy", 0, None)
+        return solution.policy(t, x)
+
+    try:
+        coarse = fine = closed_loop.simulate(model, policy, runs, _STEPS, run.seed)
+        if not model.time.discrete:
+            coarse = closed_loop.simulate(model, policy, runs, _STEPS // 4, run.seed)
+    except (Unfit, ProblemError, _OutOfTime):
+        return None
+    error = math.hypot(fine.error, fine.cost - coarse.cost)
+    if not math.isfinite(error):
+        return None
+    # Each of these flatters a policy: paths left out, a tail cut off, and rare costs that dominate a risk.
+    flattered = (
+        fine.violation_fraction
+        or (model.endless and fine.running_fraction)
+        or Feature.RISK in features(model)
+    )
+    return Simulated(fine.cost, error, fine.violation_fraction, not flattered)
+
+
+def _run_count(model: Model) -> int:
+    """As many paths as are worth keeping in memory; 0 if that is too few to give an error."""
+    finite = model.time.discrete and not model.endless and model.time.end.constant
+    steps = float(model.value(model.time.end - model.time.start)) + 1 if finite else _STEPS
+    room = int(_MOST_NUMBERS / (steps * size([*model.x, *model.u])))
+    if features(model).keys().isdisjoint((Feature.NOISE, Feature.RANDOM_START)):
+        return min(1, room)
+    return min(_RUNS, room) if room >= 100 else 0

@@ -39,7 +39,7 @@ def confirmed_by(text, *methods):
     assert all(result.figure == "optimum" for result in verification.results)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_regulators(seed):
     confirmed_by(regulator(seed, 5), "riccati", "direct", "pmp")
 

@@ -48,6 +48,9 @@ def off_by(shift, error=1e-6, **fields):
     return stand_in(solve, **fields)
 
 
+REFERENCE = replace(off_by(0), name="reference")
+
+
 @pytest.fixture
 def command(tmp_path):
     def run(text, *flags):
@@ -71,7 +74,7 @@ def command(tmp_path):
     ],
 )
 def test_each_kind_of_figure_is_held_to_what_it_claims(only, text, figure, shift, agree, confirmed):
-    only("riccati", off_by(shift, figure=figure))
+    only(REFERENCE, off_by(shift, figure=figure))
     verification = ocdsl.parse(text).verify()
     assert (verification.agree, verification.confirmed) == (agree, confirmed)
     assert bool(verification) == agree
@@ -90,12 +93,26 @@ def test_a_local_optimum_may_be_worse_unless_the_problem_is_convex(only, text, s
 
 @pytest.mark.parametrize(("errors", "agree"), [(3, True), (5, False)])
 def test_a_sampling_error_is_a_standard_error(only, errors, agree):
-    only("riccati", off_by(errors * 0.01, error=0.01, random=True))
+    only(REFERENCE, off_by(errors * 0.01, error=0.01, random=True))
     assert ocdsl.parse(REGULATOR).verify().agree == agree
 
 
+@pytest.mark.parametrize("text", [REGULATOR, REWARD])
+def test_a_lone_method_is_caught_by_its_own_policy(only, text):
+    def solve(model, options, run):
+        right = METHODS["riccati"].solve(model, options, run)
+        return replace(right, objective=right.objective + 0.01)
+
+    only(stand_in(solve))
+    verification = ocdsl.parse(text).verify()
+    simulated = verification["other"].simulated
+    assert abs(abs(simulated.objective) - OPTIMUM) < simulated.error < 1e-4
+    assert not verification.agree
+    assert verification.disagreements[0].startswith("the policy of other")
+
+
 def test_a_wrong_method_exits_1_and_is_named(only, command):
-    only("riccati", off_by(0.01))
+    only(REFERENCE, off_by(0.01))
     result = command(REGULATOR)
     assert result.exit_code == 1
     assert "beats the optimum of other" in " ".join(result.stdout.split())
