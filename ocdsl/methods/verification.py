@@ -28,6 +28,7 @@ _ESTIMATES = 2  # an error of discretisation is itself only estimated
 _ROUNDING = 1e-10
 _SOLVING = 0.85  # of the budget; the rest is kept for the simulations
 _RUNS, _STEPS, _MOST_NUMBERS = 4000, 400, 10**7  # of a simulation
+_FEWER_STEPS = (103, 61)  # to measure the effect of the time step
 _WIDTH = 100
 
 
@@ -99,7 +100,8 @@ class Verification:
         attained = [claim for claim in (*self._answers, *self._policies) if claim.figure != "approximation"]
         return [
             f"{better.who} ({better.shown}) beats the optimum of {optimum.who} ({optimum.shown}) "
-            f"by {optimum.cost - better.cost:.2g}, where their errors allow {_allowed(optimum, better):.2g}."
+            f"by {optimum.cost - better.cost:.2g}, "
+            f"where their errors allow {optimum.margin + better.margin:.2g}."
             for optimum, better in itertools.product(optima, attained)
             if better.beats(optimum)
         ]
@@ -193,18 +195,16 @@ class _Claim:
         cls, who: str, figure: Figure, found: Solution | Simulated, maximize: bool, sampled: bool
     ) -> "_Claim":
         margin = (_STANDARD_ERRORS if sampled else _ESTIMATES) * found.error
+        terms = found.terms.values() if isinstance(found, Solution) else ()
+        margin += _ROUNDING * max(abs(found.objective), sum(map(abs, terms)))
         cost = -found.objective if maximize else found.objective
         return cls(who, figure, cost, margin, measured(found.objective, found.error))
 
     def beats(self, other: "_Claim") -> bool:
-        return other.cost - self.cost > _allowed(self, other)
+        return other.cost - self.cost > self.margin + other.margin
 
     def meets(self, other: "_Claim") -> bool:
         return not self.beats(other) and not other.beats(self)
-
-
-def _allowed(one: _Claim, other: _Claim) -> float:
-    return one.margin + other.margin + _ROUNDING * max(abs(one.cost), abs(other.cost))
 
 
 def _joined(names: list[str]) -> str:
@@ -218,7 +218,8 @@ def _cells(result: Result) -> tuple[str, ...]:
     objective = measured(solution.objective, solution.error, with_error=False)
     simulated = ""
     if runs := result.simulated:
-        broken = f" ({runs.violation_fraction:.1%} miss a constraint)" if runs.violation_fraction else ""
+        who = "misses" if runs.violation_fraction == 1 else f"{100 * runs.violation_fraction:.3g}% miss"
+        broken = f" ({who} a constraint)" if runs.violation_fraction else ""
         simulated = measured(runs.objective, runs.error) + broken
     return result.method, result.figure, objective, f"{solution.error:.2g}", seconds, simulated
 
@@ -299,13 +300,13 @@ def _simulated(model: Model, solution: Solution | None, run: Run) -> Simulated |
         run.progress("simulating its policy", 0, None)
         return solution.policy(t, x)
 
+    # One path meets an event on a whole step, so two step sizes may well agree by chance.
+    fewer = () if model.time.discrete else _FEWER_STEPS if runs == 1 else _FEWER_STEPS[:1]
     try:
-        coarse = fine = closed_loop.simulate(model, policy, runs, _STEPS, run.seed)
-        if not model.time.discrete:
-            coarse = closed_loop.simulate(model, policy, runs, _STEPS // 4, run.seed)
+        fine, *coarse = (closed_loop.simulate(model, policy, runs, n, run.seed) for n in (_STEPS, *fewer))
     except (Unfit, ProblemError, _OutOfTime):
         return None
-    error = math.hypot(fine.error, fine.cost - coarse.cost)
+    error = math.hypot(fine.error, *(fine.cost - other.cost for other in coarse))
     if not math.isfinite(error):
         return None
     # Each of these flatters a policy: paths left out, a tail cut off, and rare costs that dominate a risk.

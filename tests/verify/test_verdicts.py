@@ -106,7 +106,7 @@ def test_a_lone_method_is_caught_by_its_own_policy(only, text):
     only(stand_in(solve))
     verification = ocdsl.parse(text).verify()
     simulated = verification["other"].simulated
-    assert abs(abs(simulated.objective) - OPTIMUM) < simulated.error < 1e-4
+    assert abs(abs(simulated.objective) - OPTIMUM) < simulated.error < 1e-3
     assert not verification.agree
     assert verification.disagreements[0].startswith("the policy of other")
 
