@@ -1,0 +1,31 @@
+"""The Hamilton-Jacobi-Bellman equation on a grid: the global optimum and its feedback, for a few states."""
+
+from typing import TYPE_CHECKING
+
+from ocdsl.methods.grid.refinement import GridOptions
+from ocdsl.methods.method import Method, Run
+
+if TYPE_CHECKING:
+    from ocdsl.model.model import Model
+    from ocdsl.results.solution import Solution
+
+
+def _fit(model: "Model") -> None:
+    from ocdsl.methods.grid.hjb.equation import equation
+    from ocdsl.methods.grid.hjb.minimiser import minimiser
+    from ocdsl.methods.grid.refinement import fit_grid
+
+    fit_grid(model)
+    minimiser(equation(model))
+
+
+def _solve(model: "Model", options: GridOptions, run: Run) -> "Solution":
+    from functools import partial
+
+    from ocdsl.methods.grid.hjb.solve import solve_on
+    from ocdsl.methods.grid.refinement import solve_on_grids
+
+    return solve_on_grids(model, options, run, partial(solve_on, model, options.threads, run.progress))
+
+
+HJB = Method("hjb", "continuous time with up to four states", GridOptions, _fit, _solve)

@@ -1,0 +1,174 @@
+"""The upwind Hamiltonian at one point of the lattice, minimised over the controls, as kernel IR."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ocdsl.lowering.kernel import Lowering, Scope
+from ocdsl.methods.grid.hjb.equation import Control, Equation
+from ocdsl.methods.grid.hjb.minimiser import finite_ends, minimiser
+from ocdsl.methods.grid.hjb.stencil import Axis, differences, mixed
+from ocdsl.model.expr import Expr
+from ocdsl.model.graph import ZERO
+from ocdsl_codegen import BOOL, F64, I32, Argument, Value, clamp, maths, select
+
+_SCANNED = {1: 33, 2: 13, 3: 7}  # levels of each control, by the number of controls
+_HALVINGS = 14
+_FARTHEST = 1e6  # of a searched control that has no bound
+
+
+class Jumps(NamedTuple):
+    """The rates at which the scheme's Markov chain moves to the neighbours on one axis."""
+
+    down: Value
+    up: Value
+
+
+class Hamiltonian:
+    def __init__(
+        self, equation: Equation, lowering: Lowering, values: Argument, point: Value, axes: Sequence[Axis]
+    ) -> None:
+        self._equation, self._lowering, self._axes, self._point = equation, lowering, axes, point
+        self._k = k = lowering.kernel
+        self._place = {x: axis.coordinate for x, axis in zip(equation.states, axes, strict=True)}
+        self._place[equation.model.time.symbol] = k.scalar("time", F64)
+        self._value, self._size = values[point], values.size
+        self._cuts, self._choices = k.input("cuts", F64), k.input("choices", F64)
+        self._count = k.scalar("count of choices", I32)
+        self._found = [differences(values, point, axis, i, self._cut) for i, axis in enumerate(axes)]
+        self._second = {(i, i): d.curvature for i, d in enumerate(self._found)}
+        for i, j in itertools.combinations(range(len(axes)), 2):
+            self._second[i, j] = self._second[j, i] = mixed(values, point, axes[i], axes[j])
+        self._central = [(d.behind + d.ahead) / 2 for d in self._found]
+        self.terminal = self._at({})(equation.terminal)
+
+    def _at(self, bindings: Mapping[Expr, Value]) -> Scope:
+        return self._lowering.scope({**self._place, **bindings})
+
+    def _cut(self, number: int, side: int, plain: Value) -> tuple[Value, Value]:
+        """The value is known where the stopping set begins, and is continued in a line from there."""
+        equation, axis = self._equation, self._axes[number]
+        if equation.states[number] not in equation.stop.symbols:
+            return plain, plain.like(0)
+        cut = self._cuts[self._size * (2 * number + (side > 0)) + self._point]
+        crossing = {equation.states[number]: axis.coordinate + axis.spacing * side / maths.maximum(cut, 1)}
+        return select(cut > 0, (self._at(crossing)(equation.terminal) - self._value) * cut, plain), cut
+
+    def worth(self, controls: Mapping[Expr, Value]) -> Value:
+        equation, at = self._equation, self._at(controls)
+        total = at(equation.running)
+        for rate, found in zip(equation.drift, self._found, strict=True):
+            total += at(rate) * select(at(rate) > 0, found.ahead, found.behind)
+        for (i, j), second in self._second.items():
+            if i <= j and equation.covariance[i][j] is not ZERO:
+                if equation.theta is not ZERO:
+                    second += at(equation.theta) * self._central[i] * self._central[j]
+                total += at(equation.covariance[i][j]) * (0.5 if i == j else 1) * second
+        return total
+
+    def jumps(self, controls: Mapping[Expr, Value]) -> list[Jumps]:
+        equation, at, found = self._equation, self._at(controls), []
+        for i, axis in enumerate(self._axes):
+            speed = at(equation.drift[i]) * axis.inverse
+            spread = at(equation.covariance[i][i]) * (axis.inverse * axis.inverse / 2)
+            if equation.theta is not ZERO:
+                push = sum(at(a) * p for a, p in zip(equation.covariance[i], self._central, strict=True))
+                spread += abs(at(equation.theta) * push) * (axis.inverse / 2)
+            found.append(Jumps(spread + maths.maximum(-speed, 0), spread + maths.maximum(speed, 0)))
+        return found
+
+    def stiffness(self, jumps: Sequence[Jumps]) -> Value:
+        """The rate of leaving the point, with the shorter way to the stopping set."""
+        total = self._value.like(0)
+        for pair, found in zip(jumps, self._found, strict=True):
+            for rate, cut in zip(pair, found.cuts, strict=True):
+                total += rate * maths.maximum(cut, 1)
+        return total
+
+    def minimum(self) -> tuple[Value, dict[Expr, Value], Value]:
+        """Over the controls that do not stop: the least value (or inf) and where. Then a choice that stops
+        (or -1)."""
+        equation, k = self._equation, self._k
+        best = _Best(k.value(0, F64), equation.controls)
+        stopping = k.variable(k.value(-1, I32))
+        with k.loop(self._count if equation.finite else 1) as row:
+            chosen = self.choice(row)
+            stops = self._at(chosen)(equation.stop, BOOL)
+            stopping.value = select(stops, row, stopping.value)
+            for real in self._candidates(chosen):
+                controls = chosen | dict(zip((c.symbol for c in equation.real), real, strict=True))
+                best.offer(select(stops, math.inf, self.worth(controls)), controls)
+        return best.least.value, best.where(), stopping.value
+
+    def choice(self, row: Value) -> dict[Expr, Value]:
+        finite = self._equation.finite
+        return {u: self._choices[row * len(finite) + place] for place, u in enumerate(finite)}
+
+    def _candidates(self, chosen: dict[Expr, Value]) -> list[list[Value]]:
+        """The formula's controls for the central slopes, and for each way to take them from one side: at a
+        kink, that gives the viscosity solution."""
+        formula = minimiser(self._equation)
+        if formula.candidates is None:
+            return [self._searched(chosen)]
+        used = {s for candidate in formula.candidates for u in candidate for s in u.symbols}
+        sides = [
+            (d.behind, d.ahead) if p in used else (central,)
+            for p, d, central in zip(formula.slopes, self._found, self._central, strict=True)
+        ]
+        known = chosen | {formula.curvatures[i][j]: second for (i, j), second in self._second.items()}
+        found = []
+        for slopes in dict.fromkeys([tuple(self._central), *itertools.product(*sides)]):
+            at = self._at(known | dict(zip(formula.slopes, slopes, strict=True)))
+            found += [[at(u) for u in candidate] for candidate in formula.candidates]
+        return found
+
+    def _searched(self, chosen: dict[Expr, Value]) -> list[Value]:
+        """Scans the whole set, as shares of each control's range, then closes in on the best."""
+        k, real = self._k, self._equation.real
+        levels, symbols = _SCANNED[len(real)], [control.symbol for control in real]
+        best = _Best(k.value(0.5, F64), symbols)
+
+        def attempt(shares: dict[Expr, Value]) -> None:
+            controls = {c.symbol: self._stretched(c, shares[c.symbol]) for c in real}
+            best.offer(self.worth(chosen | controls), shares)
+
+        attempt(best.where())
+        with k.loop(levels ** len(real)) as number:
+            digits = [maths.floor((number.astype(F64) + 0.5) / levels**j) for j in range(len(real) + 1)]
+            attempt({u: (digits[j] - digits[j + 1] * levels) / (levels - 1) for j, u in enumerate(symbols)})
+        step = k.variable(k.value(0.5 / (levels - 1), F64), varying=False)
+        with k.loop(_HALVINGS):
+            # Coupled controls need several rounds at each length, to follow a valley.
+            with k.loop(2 * len(real) - 1):
+                for u, side in itertools.product(symbols, (-1, 1)):
+                    shares = best.where()
+                    attempt(shares | {u: clamp(shares[u] + step.value * side, 0, 1)})
+            step.value /= 2
+        return [self._stretched(control, best.where()[control.symbol]) for control in real]
+
+    def _stretched(self, control: Control, share: Value) -> Value:
+        at, ends = self._at({}), finite_ends(self._equation, control)
+        if len(ends) == 2:
+            return at(control.lower) * (1 - share) + at(control.upper) * share
+        rising, falling = share / (1 + 1 / _FARTHEST - share), (1 - share) / (share + 1 / _FARTHEST)
+        if not ends:
+            return (rising - falling) / 2
+        return at(control.lower) + rising if ends[0] is control.lower else at(control.upper) - falling
+
+
+class _Best:
+    """The least of the values offered, and what came with it. The first wins a tie, and NaN never does."""
+
+    def __init__(self, start: Value, symbols: Sequence[Expr]) -> None:
+        self.least = start.kernel.variable(start.like(math.inf))
+        self._kept = {u: start.kernel.variable(start) for u in symbols}
+
+    def offer(self, worth: Value, at: Mapping[Expr, Value]) -> None:
+        better = worth < self.least.value
+        self.least.value = select(better, worth, self.least.value)
+        for u, kept in self._kept.items():
+            kept.value = select(better, at[u], kept.value)
+
+    def where(self) -> dict[Expr, Value]:
+        return {u: kept.value for u, kept in self._kept.items()}

@@ -1,0 +1,83 @@
+"""The differences of the value round one point of the lattice, as kernel IR."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ocdsl_codegen import F64, I32, Argument, Kernel, Value, clamp, maths, select
+
+# For an axis and a side (-1 or 1): the difference to the neighbour there, from the plain one, and the
+# inverse of the share of a cell that it spans. That is 0 unless the stopping set begins within the cell.
+Cut = Callable[[int, int, Value], tuple[Value, Value]]
+
+
+class Axis:
+    """Where a point stands on one axis, and where its neighbours are."""
+
+    def __init__(self, k: Kernel, number: int, ends: Sequence[str], position: Value, count: Value) -> None:
+        self.ends, self.position, self.last = ends, position, count - 1
+        self.stride = k.input(f"stride {number}", I32)[0]
+        lower, spacing, self.filter = (k.input(f"axis {number}", F64)[place] for place in range(3))
+        self.spacing, self.inverse = spacing, 1 / spacing
+        self.coordinate = lower + position.astype(F64) * spacing
+
+    def offset(self, shift: int) -> Value:
+        """To a neighbour: round a periodic end, mirrored in a reflecting one, and no further than others."""
+        to, end = self.position + shift, self.ends[shift > 0]
+        edge = self.last if shift > 0 else to.like(0)
+        beyond = {"periodic": to - (self.last + 1) * (1 if shift > 0 else -1), "reflecting": edge * 2 - to}
+        landing = select(to > edge if shift > 0 else to < edge, beyond.get(end, edge), to)
+        return (landing - self.position) * self.stride
+
+    def near_edge(self, side: int, depth: int = 0) -> Value:
+        """Whether the point is this close to an end past which the value is extrapolated."""
+        if self.ends[side > 0] in ("periodic", "reflecting"):
+            return self.position < 0
+        return self.position >= self.last - depth if side > 0 else self.position <= depth
+
+
+def locate(k: Kernel, point: Value, ends: Sequence[Sequence[str]]) -> list[Axis]:
+    axes, rest = [], point
+    for number in reversed(range(len(ends))):
+        count = k.scalar(f"count {number}", I32)
+        above = ((rest.astype(F64) + 0.5) * (1 / count.astype(F64))).astype(I32) if number else rest.like(0)
+        axes.append(Axis(k, number, ends[number], rest - above * count, count))
+        rest = above
+    return axes[::-1]
+
+
+@dataclass(frozen=True)
+class Differences:
+    behind: Value  # the slope that a negative drift meets
+    ahead: Value
+    curvature: Value
+    cuts: tuple[Value, Value]
+
+
+def differences(values: Argument, point: Value, axis: Axis, number: int, cut: Cut) -> Differences:
+    v = {shift: values[point + axis.offset(shift) if shift else point] for shift in range(-2, 3)}
+    (down, cut_below), (up, cut_above) = (cut(number, side, v[side] - v[0]) for side in (-1, 1))
+    below, above = v[-2] - 2 * v[-1] + v[0], v[2] - 2 * v[1] + v[0]
+    first, last = axis.near_edge(-1), axis.near_edge(1)
+    # Only a convex bend is carried past an edge: a concave one would reward leaving without limit.
+    bend = select(first, maths.maximum(above, 0), select(last, maths.maximum(below, 0), up + down))
+    down, up = select(first, bend - up, down), select(last, bend - down, up)
+    below, above = select(axis.near_edge(-1, 1), bend, below), select(axis.near_edge(1, 1), bend, above)
+    behind = select(cut_below > 0, 0, _correction(bend, below, axis.filter)) - down
+    ahead = up - select(cut_above > 0, 0, _correction(bend, above, axis.filter))
+    scale = axis.inverse
+    return Differences(behind * scale, ahead * scale, bend * (scale * scale), (cut_below, cut_above))
+
+
+def _correction(here: Value, there: Value, most: Value) -> Value:
+    """What makes a one-sided difference third order: limited as by Koren (1993), then filtered."""
+    room = maths.minimum(maths.minimum(abs(here), abs(there)), most)
+    return select(here * there > 0, clamp(here * (1 / 3) + there * (1 / 6), -room, room), 0)
+
+
+def mixed(values: Argument, point: Value, a: Axis, b: Axis) -> Value:
+    """The second derivative across two axes."""
+    corners = [[values[point + a.offset(i) + b.offset(j)] for j in (-1, 1)] for i in (-1, 1)]
+    twist = (corners[1][1] - corners[1][0]) - (corners[0][1] - corners[0][0])
+    for axis in (a, b):
+        twist = twist * select(axis.near_edge(-1) | axis.near_edge(1), axis.inverse, axis.inverse / 2)
+    return twist
