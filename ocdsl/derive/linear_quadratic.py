@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ocdsl.derive.noise_moments import Draws, draws
-from ocdsl.derive.structure import Feature, Unfit, active_noises, admit, cost, limit_degree
+from ocdsl.derive.structure import Feature, Risk, Unfit, active_noises, admit, cost, limit_degree
 from ocdsl.model.expr import Expr
 from ocdsl.model.functionals import Cost, split
 from ocdsl.model.graph import ONE
-from ocdsl.model.model import Model
+from ocdsl.model.model import Distribution, Model
 from ocdsl.model.rewrites import minimizing, settled
 
 
@@ -83,6 +83,25 @@ def averaged(model: Model) -> Averaged:
         dict.fromkeys(noise.sources, ONE),
         tuple(_mapped(term, noise.mean) for term in terms),
     )
+
+
+def exponential_quadratic(risk: Risk) -> LinearQuadratic:
+    """Under risk the value stays quadratic only if all that is random is normal, and is added to the state."""
+    model, problem = risk.model, linear_quadratic(risk.model)
+    if not risk.theta:
+        return problem
+    laws = [(noise.law, f"'{noise.symbol.name}'") for noise in active_noises(model)]
+    laws += [(s.start, f"the start of '{s.name}'") for s in model.states if isinstance(s.start, Distribution)]
+    for law, what in laws:
+        if law.name not in ("normal", "wiener"):
+            raise Unfit(law.span, f"the objective is risk-sensitive, and {what} is not normal")
+    for state, deviation in zip(model.states, averaged(model).deviations, strict=True):
+        if settled(model, deviation).mentions("state", "control"):
+            reason = f"the objective is risk-sensitive, and the noise of '{state.name}' depends on the path"
+            raise Unfit(state.dynamics[0].span, reason)
+    if any(part.mentions("noise") for part in parts(problem.cost)):
+        raise Unfit(risk.span, "the risk-sensitive cost holds a noise")
+    return problem
 
 
 def parts(cost: Cost) -> list[Expr]:

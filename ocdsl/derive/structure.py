@@ -1,13 +1,15 @@
 """What a problem has in it, so that a method can refuse whatever it does not honour."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 
-from ocdsl.model.calculus import exceeding
+from ocdsl.model.calculus import degree, exceeding, partial
 from ocdsl.model.expr import Expr
 from ocdsl.model.functionals import Cost, functionals, split
-from ocdsl.model.graph import ZERO
+from ocdsl.model.graph import ZERO, substitute, symbol
 from ocdsl.model.model import Distribution, Model, Random
 from ocdsl.model.rewrites import minimizing, settled
 from ocdsl_grammar.diagnostics import Span
@@ -74,6 +76,44 @@ def cost(model: Model) -> Cost:
     """The parts of what is minimised: the objective, or minus a reward."""
     objective = minimizing(model).objective
     return split(ZERO if objective is None else objective.value)
+
+
+@dataclass(frozen=True)
+class Risk:
+    """What is minimised is (1/θ) log E exp(θ C), where C is the objective of `model`. θ = 0 gives E C."""
+
+    theta: float
+    model: Model  # minimising, with every factor and constant taken into C
+    exact: Expr  # θ, in terms of params
+    shares: tuple[float, ...]  # of each term in what is not constant; they add up to 1
+    span: Span
+
+
+@lru_cache(maxsize=8)
+def risk(model: Model) -> Risk | None:
+    """If the objective is one `risk_sensitive`, up to a constant factor and an added constant."""
+    if Feature.RISK not in features(model):
+        return None
+    objective = minimizing(model).objective
+    assert objective is not None
+    whole = next(f for f in functionals(objective.value) if f.op == "risk_sensitive")
+    if whole.free or whole.shape:
+        return None
+    stand_in = symbol("risk", "auxiliary", ())
+    outside = settled(model, substitute(objective.value, {whole: stand_in}))
+    if outside.whole or degree(outside, [stand_in]) != 1:
+        return None
+    exact = whole.args[0] / partial(outside, stand_in)
+    if not exact.constant or not math.isfinite(theta := float(model.value(exact))):
+        return None
+    slopes = [partial(substitute(term.value, {whole: stand_in}), stand_in) for term in objective.terms]
+    if not all(slope.constant for slope in slopes):
+        return None
+    shares = tuple(float(model.value(slope / sum(slopes, ZERO))) for slope in slopes)
+    plain = {whole: whole.args[1]}
+    terms = tuple(replace(term, value=substitute(term.value, plain)) for term in objective.terms)
+    objective = replace(objective, value=substitute(objective.value, plain), terms=terms)
+    return Risk(theta, replace(model, objective=objective), exact, shares, features(model)[Feature.RISK][0])
 
 
 def active_noises(model: Model) -> list[Random]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ocdsl.methods.riccati.backward import Policy
 from ocdsl.methods.riccati.forward import Path
+from ocdsl.methods.riccati.stage import Breakdown, certainty_equivalent
 from ocdsl.methods.riccati.system import System
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import unflatten
@@ -46,6 +47,8 @@ class Answer:
             "offset": gain[:, n] - gain[:, :n] @ system.centre,
             "riccati_matrix": 2 * value.matrices[0, 0, :n, :n],
         }
+        if system.theta:
+            diagnostics["expected_cost"] = float(path.terms.sum()) + constant
         return Solution(
             objective=self.optimum + constant,
             error=self.error + ROUNDING * abs(constant),
@@ -92,8 +95,13 @@ def _named(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
 
 
 def expected(system: System, value: Array) -> float:
-    """A quadratic form's mean at the start."""
+    """A quadratic form's mean at the start; under risk, its certainty equivalent."""
     mean, covariance = system.initial
+    if system.theta:
+        try:
+            return float(mean @ certainty_equivalent(value, covariance, system.theta) @ mean)
+        except Breakdown:
+            raise system.breakdown(f"over the random start, at t = {system.start:g}") from None
     return float(mean @ value @ mean + (value * covariance).sum())
 
 

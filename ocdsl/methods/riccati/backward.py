@@ -13,6 +13,7 @@ from ocdsl.methods.riccati.breaks import breaks, resolution
 from ocdsl.methods.riccati.flow import Equation, Flow, without_cross_terms
 from ocdsl.methods.riccati.scope import MOST_ENTRIES
 from ocdsl.methods.riccati.stage import (
+    Breakdown,
     NoMinimum,
     Stage,
     closed_map,
@@ -112,7 +113,7 @@ def _overflow(time: float) -> SolveError:
 
 
 def _has_exact_flow(system: System) -> bool:
-    if system.varying or system.frame:
+    if system.varying or system.frame or system.theta:
         return False
     stage = system.stage(system.start)[0]
     return not stage.noise.multiplicative and definite(stage.cost[stage.size :, stage.size :])
@@ -175,7 +176,7 @@ class _Stepper:
         try:
             first = self.first_width(stage_at(np.zeros(1))[0], value) / length
             for panel in radau.march(attempt, first):
-                _check_escape(panel, left, right)
+                _check_escape(system, panel, left, right)
                 value, self.fault = panel.values[-1], None
                 self.scale.remember(value)
                 yield panel
@@ -203,17 +204,27 @@ class _Stepper:
         )
 
 
-def _check_escape(panel: _Panel, left: float, right: float) -> None:
-    """Near a pole, the reciprocal of the falling entry is a line."""
-    if panel.width < 1e-8 * (right - panel.left):
-        before, after = diagonal(panel.values[0])[:-1], diagonal(panel.values[-1])[:-1]
-        ahead = np.where((after < before) & (before < 0), panel.width * before / (after - before), np.inf)
-        if (distance := ahead.min(initial=np.inf)) < min(30 * panel.width, panel.left - left):
-            raise SolveError(
-                "unbounded",
-                f"the objective has no bound: the Riccati solution escapes to infinity at t = "
-                f"{panel.left - distance:.6g}, so from any earlier time the control can gain without limit",
-            )
+def _check_escape(system: System, panel: _Panel, left: float, right: float) -> None:
+    if panel.width >= 1e-8 * (right - panel.left):
+        return
+    room = panel.left - left + bool(system.theta) * 1e-9 * (right - left)  # a breakdown at the start counts
+    reach = min(30 * panel.width, room)
+    if system.theta and (distance := _to_pole(panel, np.sign(system.theta))) < reach:
+        time = panel.left - distance
+        raise system.breakdown(f"at t = {time if time > left + 1e-9 * (right - left) else left:.6g}")
+    if (distance := _to_pole(panel, -1)) < reach:
+        raise SolveError(
+            "unbounded",
+            f"the objective has no bound: the Riccati solution escapes to infinity at t = "
+            f"{panel.left - distance:.6g}, so from any earlier time the control can gain without limit",
+        )
+
+
+def _to_pole(panel: _Panel, sign: float) -> float:
+    """How much earlier the value reaches this infinity. Near a pole, an entry's reciprocal is a line."""
+    before, after = (sign * diagonal(panel.values[k])[:-1] for k in (0, -1))
+    ahead = np.where((after > before) & (before > 0), panel.width * before / (after - before), np.inf)
+    return float(ahead.min(initial=np.inf))
 
 
 class _Collocated(_Stepper):
@@ -229,13 +240,13 @@ class _Collocated(_Stepper):
 
     def first_width(self, stage: Stage, value: Array) -> float:
         gain, _ = stage.minimized(value, strict=False)
-        rate = speed(closed_map(stage.dynamics, gain))
+        rate = speed(closed_map(stage.dynamics, gain) + 2 * stage.noise.lean(value))
         return 1 / rate if rate else np.inf
 
     def solve(self, stage: Stage, value: Array, width: float, opening: bool) -> tuple[Array, Array] | None:
         first, n = stage[0], stage.size
         gain, _ = first.minimized(value, strict=False)
-        loop = closed_map(first.dynamics, gain)
+        loop = closed_map(first.dynamics, gain) + 2 * first.noise.lean(value)
         loop[:-1, -1] = 0  # the affine terms follow the others, and are not stiff themselves
         wary = opening and self.system.varying
         values = self._collocation.step(
@@ -317,6 +328,8 @@ def _recursion(system: System, end: float, progress: Progress) -> Policy:
             gain, earlier = stage.minimized(value)
         except NoMinimum as fault:
             raise system.no_minimum(fault, f"at t = {time:g}") from None
+        except Breakdown:
+            raise system.breakdown(f"at t = {time:g}") from None
         if not np.isfinite(earlier).all():
             raise _overflow(time)
         later, value = value, earlier

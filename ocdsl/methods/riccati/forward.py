@@ -125,7 +125,18 @@ def forward(
     if system.discrete:
         path, count = _recursion(system, policy, end, progress), int(shown - system.start) + 1
         return replace(path, t=path.t[:count], mean=path.mean[:count], variance=path.variance[:count])
-    march, edges = _March(system, accuracy), np.minimum(policy.feedback.edges, end)
+    march = March(system, accuracy)
+    schedule = follow(march, policy, end, progress)
+    t = _shown_times(np.append(schedule.edges[schedule.edges < shown], shown), steps)
+    moments = np.empty((len(t), *schedule.matrices.shape[2:]))
+    for panel, rows, weights in schedule.panels(t):
+        moments[rows] = radau.mixed(weights, schedule.matrices[panel])
+    return march.ledger.path(t, moments[:, 0], moments[:, 1])
+
+
+def follow(march: "March", policy: Policy, end: float, progress: Progress) -> Schedule:
+    """Take it through the feedback's panels. The result holds the mean and the variance of y."""
+    system, edges = march.system, np.minimum(policy.feedback.edges, end)
     widths = np.minimum(policy.widths, end - system.start)
     lefts, outputs = [], []
     march.charge_instant(system.start)
@@ -140,12 +151,7 @@ def forward(
         # The edges of very thin panels can round to one number: the instant comes after the last of them.
         if right > system.start and (k + 2 == len(edges) or edges[k + 2] > right):
             march.charge_instant(right)
-    schedule = Schedule(np.array([*lefts, end]), radau.NODES, np.array(outputs), np.empty(0))
-    t = _shown_times(np.append(schedule.edges[schedule.edges < shown], shown), steps)
-    moments = np.empty((len(t), *schedule.matrices.shape[2:]))
-    for panel, rows, weights in schedule.panels(t):
-        moments[rows] = radau.mixed(weights, schedule.matrices[panel])
-    return march.ledger.path(t, moments[:, 0], moments[:, 1])
+    return Schedule(np.array([*lefts, end]), radau.NODES, np.array(outputs), np.empty(0))
 
 
 def _shown_times(edges: Array, steps: int | None) -> Array:
@@ -170,7 +176,7 @@ class _MomentScale:
 
     def _sizes(self, states: Array) -> tuple[Array, Array, Array]:
         """Of each mean, each sd, and the largest state that either may be compared with."""
-        mean, covariance = _unpacked(abs(states).max(axis=0))
+        mean, covariance = unpacked(abs(states).max(axis=0))
         sd = 0 * mean if covariance is None else np.sqrt(covariance.diagonal())
         shares = np.append(((mean + sd) / self._units)[:-1], 0)
         peak = np.where(self._hidden, shares.max(), shares[~self._hidden].max())
@@ -179,13 +185,13 @@ class _MomentScale:
     def __call__(self, states: Array) -> Array:
         mean, sd, peak = self._sizes(states)
         mean, sd = mean + sd + 1e-6 * peak, sd + 1e-3 * peak
-        return _packed(mean, sd * sd[:, None]) if states.shape[-1] > 1 else mean[:, None]
+        return packed(mean, sd * sd[:, None]) if states.shape[-1] > 1 else mean[:, None]
 
     def remember(self, states: Array) -> None:
         self._peak = self._sizes(states)[2]
 
 
-class _March:
+class March:
     """Its state is the mean of z as a column; with any randomness, the last column of the covariance of x."""
 
     def __init__(self, system: System, accuracy: Accuracy) -> None:
@@ -193,13 +199,13 @@ class _March:
         hidden = system.frame.hidden if system.frame else np.zeros(system.states + 1, dtype=bool)
         self.scale = _MomentScale(accuracy.units, hidden)
         mean, covariance = system.initial
-        self.state = _packed(mean, covariance) if system.random else mean[:, None]
+        self.state = packed(mean, covariance) if system.random else mean[:, None]
         seen = ~hidden[:, None] & (~hidden if system.random else True)
         self.collocation = radau.Collocation(self.tolerance, seen if system.frame else None)
 
     def charge_instant(self, time: float) -> None:
         idle = np.zeros((self.system.controls, len(self.state)))
-        self.ledger.add_instant(time, _Moments.of(idle, *_unpacked(self.state)))
+        self.ledger.add_instant(time, _Moments.of(idle, *unpacked(self.state)))
 
     def across(
         self, left: float, right: float, width: float, nodes: Array, gains: Array
@@ -214,7 +220,7 @@ class _March:
             here = radau.mixed(lagrange(nodes, fractions), gains)
             if (states := self._step(stage, here, h, self.system.varying and not position)) is None:
                 return np.inf, None
-            moments = _Moments.of(here, *_unpacked(states))
+            moments = _Moments.of(here, *unpacked(states))
             costs = h * self.ledger.discount(times)[:, None] * moments.costs(forms)
             output = np.stack([moments.mean, moments.variance(self.system.frame)], axis=1)
             return self._error(states, costs), (times, states, costs, output)
@@ -240,12 +246,12 @@ class _March:
         noise = stage.noise.closed(gains)
 
         def rate(states: Array) -> Array:
-            mean, covariance = _unpacked(states)
+            mean, covariance = unpacked(states)
             drift = loops @ mean[..., None]
             if covariance is None:
                 return drift
             second = covariance + mean[..., None] * mean[:, None] if noise.multiplicative else covariance
-            return _packed(drift[..., 0], 2 * symmetric(loops @ covariance) + noise.spread(second))
+            return packed(drift[..., 0], 2 * symmetric(loops @ covariance) + noise.spread(second))
 
         stiff = loops[len(loops) // 2].copy()
         stiff[:, -1] = 0
@@ -259,14 +265,14 @@ class _March:
         return float(np.maximum(error, radau.tail(radau.TAIL, costs[:, :-1]).max() / allowed))
 
 
-def _packed(mean: Array, covariance: Array) -> Array:
+def packed(mean: Array, covariance: Array) -> Array:
     """The last entry of z is certain, which leaves the last row and column free."""
     state = covariance.copy()
     state[..., -1], state[..., -1, :] = mean, mean
     return state
 
 
-def _unpacked(state: Array) -> tuple[Array, Array | None]:
+def unpacked(state: Array) -> tuple[Array, Array | None]:
     if state.shape[-1] == 1:
         return state[..., 0], None
     covariance = state.copy()

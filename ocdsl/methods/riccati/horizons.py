@@ -12,6 +12,7 @@ from ocdsl.methods.riccati.breaks import last_event
 from ocdsl.methods.riccati.forward import forward
 from ocdsl.methods.riccati.stage import speed
 from ocdsl.methods.riccati.system import System
+from ocdsl.methods.riccati.tilted import risk_sensitive_cost
 from ocdsl.results.solution import SolveError
 
 _MOST_STEPS = 2**17  # of a discrete horizon that stands for one without end
@@ -78,8 +79,12 @@ def _checked(
     system: System, policy: Policy, shown: float, steps: int | None, accuracy: Accuracy, progress: Progress
 ) -> Answer:
     end = float(policy.value.edges[-1])
+    optimum = expected(system, policy.start_value)
     path = forward(system, policy, end, shown, steps, accuracy, progress)
-    optimum, policy_cost = expected(system, policy.start_value), float(path.terms.sum())
+    terms, policy_cost = path.terms, float(path.terms.sum())
+    if system.risk and system.theta:
+        policy_cost = risk_sensitive_cost(system, policy, accuracy, progress)
+        terms = optimum * np.array(system.risk.shares)
     if not math.isfinite(optimum + policy_cost):
         raise SolveError("overflow", "the objective is past the largest number")
     rounding = ROUNDING * (path.gross + gross(system, policy.start_value))
@@ -89,4 +94,4 @@ def _checked(
     peak[: system.states + 1] += np.sqrt(system.initial[1].diagonal())
     forms = [form for costs in system.instants.values() for form in costs.values()]
     floor = rounding + ROUNDING * sum(peak @ abs(form) @ peak for form in forms)
-    return Answer(system, policy, path, optimum, policy_cost, path.terms, error, path.size, floor)
+    return Answer(system, policy, path, optimum, policy_cost, terms, error, path.size, floor)

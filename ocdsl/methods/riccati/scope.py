@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ocdsl.derive.linear_quadratic import linear_quadratic
-from ocdsl.derive.structure import Unfit
+from ocdsl.derive.linear_quadratic import exponential_quadratic, linear_quadratic
+from ocdsl.derive.mean_variance import mean_variance
+from ocdsl.derive.structure import Unfit, risk
 from ocdsl.methods.riccati.stage import FLAT, definite, directions, semidefinite
 from ocdsl.methods.riccati.system import System, gradient, system
 from ocdsl.model.flat import Jacobian, element_name, size
@@ -18,13 +19,20 @@ MOST_ENTRIES = 150_000_000  # of the gains and values, over all times
 
 
 def fit(model: Model) -> None:
-    linear_quadratic(model)
+    if embedded := mean_variance(model):
+        return fit(embedded.steered)
+    if sensitive := risk(model):
+        exponential_quadratic(sensitive)
+    else:
+        linear_quadratic(model)
     assert model.objective is not None
     _check_count(model, MOST_STATES, "")
     problem = system(model)
     if problem.varying or not model.endless:
         _check_size(problem)
     _check_instants(problem, model.objective.span)
+    if problem.theta and model.endless and (problem.average or problem.rate <= 0):
+        raise Unfit(model.time.span, "a risk-sensitive objective without an end needs a discount")
     if problem.average:
         _check_average(problem, model.objective.span)
     if model.controls and not problem.discrete:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from ocdsl.derive.mean_variance import mean_variance
 from ocdsl.methods.method import Progress
 from ocdsl.methods.riccati.answer import Answer
 from ocdsl.methods.riccati.backward import Accuracy
+from ocdsl.methods.riccati.embedding import solve_embedded
 from ocdsl.methods.riccati.frame import Frame
 from ocdsl.methods.riccati.horizons import finite, truncated
 from ocdsl.methods.riccati.lyapunov import Loop
@@ -20,6 +22,8 @@ _FINEST = 1e-12  # a step's tolerance; rounding hides anything less
 
 
 def solve(model: Model, tol: float, steps: int | None, progress: Progress) -> Solution:
+    if embedded := mean_variance(model):
+        return solve_embedded(embedded, tol, lambda plain: solve(plain, tol, steps, progress))
     problem = system(model)
     if problem.discrete and not model.endless and steps not in (None, problem.end - problem.start):
         raise ProblemError(f"'steps' cannot be {steps}: the horizon has {problem.end - problem.start:g}")

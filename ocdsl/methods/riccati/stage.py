@@ -23,6 +23,10 @@ class NoMinimum(Exception):
         self.control, self.concave = control, concave
 
 
+class Breakdown(Exception):
+    """The mean of an exponential is infinite."""
+
+
 @dataclass(frozen=True)
 class Noise:
     """An additive part, and terms that each move one state by a linear function of y times one source."""
@@ -31,20 +35,26 @@ class Noise:
     moved: Array  # one row a term: 1 at its state
     slopes: Array  # one row a term
     correlation: Array  # the covariance of the terms' sources
+    risk: Array | None = None  # θ as a 1 × 1 matrix, in the money of this time; the noise is then additive
 
     @property
     def multiplicative(self) -> bool:
         return len(self.moved) > 0
 
     def __getitem__(self, k: int) -> "Noise":
-        return Noise(_at(self.covariance, k), self.moved, _at(self.slopes, k), _at(self.correlation, k))
+        risk = None if self.risk is None else _at(self.risk, k)
+        return Noise(_at(self.covariance, k), self.moved, _at(self.slopes, k), _at(self.correlation, k), risk)
 
     def closed(self, gain: Array) -> "Noise":
-        return Noise(self.covariance, self.moved, closed_map(self.slopes, gain), self.correlation)
+        return replace(self, slopes=closed_map(self.slopes, gain))
 
     def curvature(self, value: Array) -> Array:
         """The form in y that the multiplicative terms add to the mean of z'Pz."""
         return self.slopes.mT @ (self.moved @ value @ self.moved.T * self.correlation) @ self.slopes
+
+    def lean(self, value: Array) -> Array:
+        """θNP. Under risk, paths count as if the noise had the drift 2θNPz."""
+        return np.zeros_like(value) if self.risk is None else self.risk * self.covariance @ value
 
     def spread(self, second_moment: Array) -> Array:
         """The covariance that it adds to z, given E yy'."""
@@ -111,6 +121,10 @@ class Stage:
             form[..., :n] += weighted.mT
         if self.noise.multiplicative:
             form = form + self.noise.curvature(value)
+        if self.noise.risk is not None and not self.discrete:
+            feared = 2 * value @ self.noise.lean(value)
+            form = form + np.zeros((*feared.shape[:-2], 1, 1))
+            form[..., :n, :n] += feared
         traces = (value * self.noise.covariance).sum(axis=(-2, -1))
         if traces.ndim > form.ndim - 2:
             form = form + np.zeros((*traces.shape, 1, 1))
@@ -119,6 +133,12 @@ class Stage:
 
     def minimized(self, value: Array, strict: bool = True) -> tuple[Array, Array]:
         """The best gain, and with it -dP/dt or the value one step earlier. Raises NoMinimum."""
+        if self.discrete and (theta := self.noise.risk) is not None:
+            calm = replace(self.noise, covariance=0 * self.noise.covariance, risk=None)
+            ahead = certainty_equivalent(
+                value, self.noise.covariance, theta.item(), self.dynamics[-1, self.size - 1]
+            )
+            return replace(self, noise=calm).minimized(ahead, strict)
         n, form = self.size, self.hamiltonian(value)
         slope, sizes = form[..., n:, :n], None
         fixed = not (self.discrete or self.noise.multiplicative)
@@ -138,6 +158,25 @@ class Stage:
         if sizes is not None:  # what rounding leaves of a zero would be the next step's only weight
             earlier = cleaned(earlier, self.absolute().closed(abs(gain)).hamiltonian(abs(value)), 1e-14)
         return gain, earlier
+
+
+def certainty_equivalent(form: Array, covariance: Array, theta: float, last: float = 1.0) -> Array:
+    """(1/θ) log E exp(θ z'Pz) as a form in the mean of a normal z, whose last entry is `last`."""
+    variances, axes = np.linalg.eigh(covariance / (units := _units(covariance)) / units.T)
+    root = units * axes * np.sqrt(cleaned(variances, np.ones(1), 1e-14).clip(0))
+    curvatures, vectors = np.linalg.eigh(root.T @ form @ root)
+    if (loads := 2 * theta * curvatures).max() >= 1 - FLAT:
+        raise Breakdown
+    pulls = form @ root @ vectors
+    result = symmetric(form + 2 * theta * pulls / (1 - loads) @ pulls.T)
+    result[-1, -1] += (curvatures * np.where(loads == 0, 1, -np.log1p(-loads) / loads)).sum() / last**2
+    return result
+
+
+def _units(sizes: Array) -> Array:
+    """A column of the roots of the diagonal, with 1 for a zero."""
+    units = np.sqrt(diagonal(sizes).clip(0))
+    return np.where(units > 0, units, 1)[..., None]
 
 
 def _at(matrices: Array, k: int) -> Array:
@@ -188,8 +227,7 @@ def definite_inverse(matrix: Array) -> Array | None:
 
 def directions(weight: Array, sizes: Array) -> tuple[Array, Array]:
     """Curvatures, and their directions as columns, in units that make the sizes' diagonal 1."""
-    units = np.sqrt(diagonal(sizes))
-    units = np.where(units > 0, units, 1)[..., None]
+    units = _units(sizes)
     curvatures, vectors = np.linalg.eigh(weight / units / units.mT)
     return curvatures, vectors / units
 

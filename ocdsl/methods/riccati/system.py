@@ -1,12 +1,14 @@
 """From a Model's expressions to the matrices of a `Stage`."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from ocdsl.derive.linear_quadratic import averaged
 from ocdsl.derive.noise_moments import mean_and_sd
+from ocdsl.derive.structure import risk
 from ocdsl.methods.riccati.frame import Frame
 from ocdsl.methods.riccati.stage import Noise, NoMinimum, Stage, symmetric
 from ocdsl.model.calculus import derivative
@@ -68,7 +70,8 @@ class System:
     """The states are measured from `centre`, near which a value is most accurate, and in a frame if given."""
 
     def __init__(self, model: Model, centre: Array | None = None, frame: Frame | None = None) -> None:
-        self.model, self.problem, self.frame = model, averaged(model), frame
+        self.model, self.frame, self.risk = model, frame, risk(model)
+        self.problem = averaged(self.risk.model if self.risk else model)
         self.discrete = model.time.discrete
         self.states, self.controls = size(model.x), size(model.u)
         self.centre = np.zeros(self.states) if centre is None else centre
@@ -83,6 +86,8 @@ class System:
         self.coefficients += [sources[w] for w in self._used]
         self.random = bool(self._used) or any(isinstance(s.start, Distribution) for s in model.states)
         self.varying = any(model.time.symbol in e.symbols for e in self.coefficients)
+        self.theta = self.risk.theta if self.risk and self.random else 0.0
+        self.varying |= bool(self.theta and self.rate)  # a discount makes later risks weigh less
 
     @cached_property
     def _origin(self) -> dict[Expr, Array]:
@@ -112,6 +117,9 @@ class System:
         dynamics = _with_column(self._mapped(rates(at)).mT, self.states, last).mT
         terms = [cost(at) for cost in costs]
         noise = self._constant_noise or self._noise(times)
+        if self.theta:
+            ages = np.asarray(times)[..., None, None] - self.start
+            noise = replace(noise, risk=self.theta * np.exp(-self.rate * ages))
         stage = Stage(self.discrete, dynamics, self._formed(sum(terms[1:], terms[0])), noise)
         _check_finite("dynamics", times, dynamics, noise.covariance, noise.slopes, noise.correlation)
         _check_finite("cost", times, stage.cost)
@@ -221,6 +229,17 @@ class System:
         decays = [e for e in postorder(*costs) if e.op in ("exp", "pow") and t in e.args[-1].symbols]
         from_start = any(not e.free and np.isclose(at(e), 1, 1e-12, 0) for e in decays)
         return 1.0 if from_start else float(np.exp(-self.rate * self.start))
+
+    def breakdown(self, when: str) -> SolveError:
+        if self.theta < 0:
+            return SolveError(
+                "unbounded", f"the objective has no bound: the appetite for risk makes it infinite {when}"
+            )
+        return SolveError(
+            "infinite",
+            f"the risk-sensitive cost breaks down {when}: it is infinite whatever the control; "
+            "use a smaller risk parameter, less noise or a shorter horizon",
+        )
 
     def no_minimum(self, fault: NoMinimum, when: str) -> SolveError:
         name = element_name(self.model.u, fault.control)
