@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ocdsl.bundled import examples
     from ocdsl.methods.controller import Controller
+    from ocdsl.methods.verification import Verification
     from ocdsl.model.errors import ProblemError
     from ocdsl.problem import Problem, load, parse
     from ocdsl.results.files import load_solution
@@ -20,6 +21,7 @@ __all__ = [
     "Solution",
     "SolveError",
     "Sweep",
+    "Verification",
     "examples",
     "load",
     "load_solution",
@@ -37,6 +39,7 @@ _HOMES = {
     "Solution": "results.solution",
     "SolveError": "results.solution",
     "Sweep": "results.sweep",
+    "Verification": "methods.verification",
     "Controller": "methods.controller",
 }
 

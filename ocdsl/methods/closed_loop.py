@@ -15,6 +15,7 @@ from ocdsl.model.graph import substitute, symbol
 from ocdsl.model.model import Distribution, Model
 
 Policy = Callable[[Array, Array], Array]  # from (runs,) times and (runs, states), to (runs, controls)
+Flags = np.typing.NDArray[np.bool_]
 
 _BEYOND = (
     *(Feature.VARIABLE, Feature.FINITE_VARIABLE, Feature.PHASES, Feature.FREE_START),
@@ -41,7 +42,7 @@ class Runs:
 
 
 def simulate(model: Model, policy: Policy | None, runs: int, steps: int, seed: int) -> Runs:
-    """A policy of None holds each control as near zero as it may be. Raises Unfit if a policy cannot run it."""
+    """A policy of None holds each control as near zero as it may be. Raises Unfit for what it cannot run."""
     found = features(model)
     for feature in (f for f in _BEYOND if f in found):
         raise Unfit(found[feature][0], feature.value.format(found[feature][1]))
@@ -132,10 +133,11 @@ class _Simulation:
         even = first + (
             np.arange(math.ceil(duration) + 1) if model.time.discrete else np.linspace(0, duration, steps + 1)
         )
-        times = np.union1d(even, [mark for mark in marks if mark <= even[-1]])
+        times = np.union1d(even, [mark for mark in marks if mark <= even[-1]]).astype(float)
         x = starts(model, self.runs, self.rng)
         running, kept = np.ones(self.runs, bool), np.ones(self.runs, bool)
-        xs, us = [], []
+        xs: list[Array] = []
+        us: list[Array] = []
         for t, later in zip(times, [*times[1:], None], strict=True):
             u = us[-1] if later is None and model.time.discrete else self.policy(np.full(self.runs, t), x)
             at = self._at(t, x, u)
@@ -158,13 +160,13 @@ class _Simulation:
             at.bind(noise.symbol, draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape)))
         return at
 
-    def _take_instants(self, at: Evaluator, t: float, first: bool, running: Array, ending: Array) -> None:
+    def _take_instants(self, at: Evaluator, t: float, first: bool, running: Flags, ending: Flags) -> None:
         for f in self.lifted:
             now = first if f.op == "initial" else f.time is not None and self.model.value(f.time) == t
             if (which := ending if f.op == "final" else running & now).any():
                 self.sums[f.symbol][which] = at(f.body)[which]
 
-    def _allowed(self, at: Evaluator, x: Array, last: bool) -> Array:
+    def _allowed(self, at: Evaluator, x: Array, last: bool) -> Flags:
         slack = 1e-6 * (1 + abs(x))
         allowed = ((self.lower - slack <= x) & (x <= self.upper + slack)).all(axis=1)
         for condition in self.always:
@@ -173,7 +175,7 @@ class _Simulation:
         return np.asarray(allowed)
 
     def _step(
-        self, at: Evaluator, x: Array, t: float, later: float, running: Array, duration: float
+        self, at: Evaluator, x: Array, t: float, later: float, running: Flags, duration: float
     ) -> Array:
         """Heun's rule for the drift and the integrals, and Euler's for the noise."""
         model, dt, after = self.model, later - t, at
@@ -199,7 +201,7 @@ class _Simulation:
         turned = np.where(x < self.lower, 2 * self.lower - x, np.where(x > self.upper, 2 * self.upper - x, x))
         return np.where(self.kinds == "reflecting", np.clip(turned, self.lower, self.upper), x)
 
-    def _summary(self, t: Array, x: Array, u: Array, kept: Array, running: Array) -> Runs:
+    def _summary(self, t: Array, x: Array, u: Array, kept: Flags, running: Flags) -> Runs:
         model = self.model
         for condition in self.once:
             kept = kept & (model.at(self.sums)(condition) != 0)

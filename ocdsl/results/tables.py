@@ -11,6 +11,8 @@ from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
 from ocdsl.results.solution import StateFunction
 
+_Weighted = tuple[np.typing.NDArray[np.intp], Array]
+
 
 class OutsideGridWarning(UserWarning):
     """A state lies outside the grid, so the figure is that of the nearest edge."""
@@ -51,7 +53,7 @@ class GridTable:
             result[walled] = self.interpolated(t[walled], x[walled], 2)
         return result
 
-    def _sum(self, stencils: list[list[tuple[Array, Array]]]) -> Array:
+    def _sum(self, stencils: list[list[_Weighted]]) -> Array:
         total: Array = np.zeros(1)
         for corner in itertools.product(*stencils):
             weight = np.prod([w for _, w in corner], axis=0)
@@ -60,7 +62,7 @@ class GridTable:
                 total = total + np.where(abs(weight) > 1e-12, values.T * weight, 0).T
         return total
 
-    def _stencil(self, axis: int, x: Array, width: int) -> list[tuple[Array, Array]]:
+    def _stencil(self, axis: int, x: Array, width: int) -> list[_Weighted]:
         count, wraps = self.entries.shape[1 + axis], bool(self.periodic[axis])
         s = (np.nan_to_num(x) - self.lower[axis]) / (self.upper - self.lower)[axis] * (count - (not wraps))
         s = s % count if wraps else np.clip(s, 0, count - 1)
@@ -85,7 +87,7 @@ class GridValue(GridTable, StateFunction):
 
 @dataclass(frozen=True, eq=False)
 class GridPolicy(GridTable, StateFunction):
-    """Linear between points, so that it keeps within the controls' bounds; or, for separate values, the nearest."""
+    """Linear between points, which keeps it within the bounds; or the nearest, for separate values."""
 
     kind: ClassVar[str] = "grid_policy"
     blends: Array  # 1 or 0

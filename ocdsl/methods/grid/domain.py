@@ -2,15 +2,18 @@
 
 import numpy as np
 
+from ocdsl.derive.probes import probes
+from ocdsl.derive.structure import cost, risk
 from ocdsl.methods.closed_loop import Policy, simulate, starts
 from ocdsl.methods.grid.lattice import End, Lattice
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.expr import Array
-from ocdsl.model.flat import flatten
+from ocdsl.model.flat import flatten, unflatten
 from ocdsl.model.graph import NAN
 from ocdsl.model.model import Model
 
 _MARGIN = 0.25  # of the paths' range, on each side
+_PROBES = 256
 _WILD = 50  # a pilot path that goes this many times further than its start and first steps is unstable
 
 
@@ -36,7 +39,26 @@ def reach(model: Model, policy: Policy | None) -> Array:
     box = box if policy else np.clip(box, -np.nan_to_num(sane), np.nan_to_num(sane))
     width = box[1] - box[0]
     idle = np.where(box[0] != 0, abs(box[0]), 1)  # of a state that has not moved
-    return box + np.outer([-1, 1], np.where(width > 1e-9 * abs(box).max(axis=0), _MARGIN * width, idle))
+    margin = np.where(width > 1e-9 * abs(box).max(axis=0), _MARGIN * width, idle)
+    return np.asarray(box + np.outer([-1, 1], margin))
+
+
+def defined_part(model: Model, box: Array) -> Array:
+    """The box, cut off along each axis through the start just before the problem is undefined, as a log is."""
+    start = starts(model, 400, np.random.default_rng(0)).mean(axis=0)
+    parts = cost(found.model if (found := risk(model)) else model)
+    exprs = [e for state in model.states for d in state.dynamics for e in (d.rate, d.diffusion)]
+    exprs += [parts.running, parts.average, parts.terminal]
+    others = {s: values[0] for s, values in probes(model).items() if s not in model.x}
+    others |= {w: np.ones(w.shape) for w in model.w}
+    box = box.copy()
+    for side, axis in np.ndindex(box.shape):
+        x = np.tile(start, (_PROBES + 1, 1))
+        x[:, axis] = np.linspace(start[axis], box[side, axis], _PROBES + 1)
+        undefined = np.isnan(flatten(model.at(others | unflatten(model.x, x)), exprs)).any(axis=1)
+        if undefined.any() and not undefined[:3].any():
+            box[side, axis] = x[undefined.argmax() - 2, axis]
+    return box
 
 
 def lattice_over(model: Model, points: int, box: Array) -> Lattice:
@@ -50,6 +72,7 @@ def lattice_over(model: Model, points: int, box: Array) -> Lattice:
     box = np.where(
         np.isnan(given), box, [np.fmin(given[0], first.min(axis=0)), np.fmax(given[1], first.max(axis=0))]
     )
+    box = np.where(np.isnan(given), defined_part(model, box), box)
     kinds = [state.boundary or "wall" for state in model.states for _ in range(state.symbol.size)]
     near = np.array([box[0] - bounds[0], bounds[1] - box[1]]) < np.where(
         np.isnan(given), box[1] - box[0], 1e-300
@@ -60,4 +83,14 @@ def lattice_over(model: Model, points: int, box: Array) -> Lattice:
         for kind, low, high in zip(kinds, *near, strict=True)
     ]
     lower, upper = np.where(near, bounds, box)
+    # With the start on a point, a kink there is not blurred. Only an open end can move for that.
+    start, cells = first.mean(axis=0), points - 1
+    below = np.clip(np.round((start - lower) / (upper - lower) * cells), 1, cells - 1)
+    movable = ~near & np.isnan(given) & (lower < start) & (start < upper)
+    upper = np.where(movable[1], np.minimum(lower + (start - lower) * cells / below, bounds[1]), upper)
+    lower = np.where(
+        movable[0] & ~movable[1],
+        np.maximum(upper - (upper - start) * cells / (cells - below), bounds[0]),
+        lower,
+    )
     return Lattice(lower, upper, (points,) * len(kinds), tuple(ends)).with_cells(points - 1)

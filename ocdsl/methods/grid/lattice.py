@@ -28,7 +28,7 @@ class Lattice:
 
     @cached_property
     def cells(self) -> np.typing.NDArray[np.intp]:
-        return np.array(self.counts) - ~self.periodic
+        return np.asarray(np.array(self.counts) - ~self.periodic)
 
     @cached_property
     def spacing(self) -> Array:

@@ -8,14 +8,15 @@ import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, cost, features
 from ocdsl.methods.closed_loop import Runs, simulate, starts
-from ocdsl.methods.grid.domain import lattice_over, limits, reach
+from ocdsl.methods.grid.domain import defined_part, lattice_over, limits, reach
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.method import Run, option
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size, unflatten
 from ocdsl.model.functionals import discounted
-from ocdsl.model.model import Model
+from ocdsl.model.graph import ZERO
+from ocdsl.model.model import Distribution, Model
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl.results.tables import GridPolicy, GridValue
 
@@ -26,6 +27,7 @@ _FIRST_POINTS = {1: 65, 2: 25, 3: 13, 4: 7}
 _MOST_POINTS = {1: 2100, 2: 210, 3: 55, 4: 26}
 _MOST_BYTES = 4e9
 _SNAPSHOTS = 41
+_SCRAMBLES = 4  # of the points that stand for a random start
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class _Refinement:
         self.model, self.options, self.run, self.solver = model, options, run, solver
         self.dimension, self.tol = size(model.x), options.tol or _USUAL_TOL
         random = Feature.RANDOM_START in features(model)
-        self.starts = starts(model, 100_000 if random else 1, np.random.default_rng(0))
+        self.starts = _even_starts(model) if random else starts(model, 1, np.random.default_rng(0))
         self.t0 = float(model.value(model.time.start))
         end = self.t0 if model.endless else float(model.value(model.time.end))
         marks = [float(model.value(time)) for time in cost(model).waypoints]
@@ -94,7 +96,7 @@ class _Refinement:
         need = 8 * len(self.times) * (1 + size(self.model.u)) * float(points) ** self.dimension
         if need > _MOST_BYTES:
             raise ProblemError(
-                f"{points} points an axis need {need / 1e9:.3g} GB, and the limit is {_MOST_BYTES / 1e9:.0f} GB; "
+                f"{points} points an axis need {need / 1e9:.3g} GB, over the {_MOST_BYTES / 1e9:.0f} allowed; "
                 "give fewer, or use path_integral or direct"
             )
 
@@ -153,7 +155,9 @@ class _Refinement:
         """Wider until that no longer matters, and by how much it last did."""
         change = 0.0
         for _ in range(1 if self.model.domains else 4):
-            lattice = level.lattice.widened(*limits(self.model))
+            held = np.array([level.lattice.lower, level.lattice.upper])
+            room = np.clip(held + np.outer([-1, 1], held[1] - held[0]), *limits(self.model))
+            lattice = level.lattice.widened(*defined_part(self.model, room))
             if lattice.counts == level.lattice.counts:
                 return level, change
             wider = self._solved(lattice)
@@ -174,7 +178,9 @@ class _Refinement:
             GridPolicy(*box, np.nan_to_num(tables.controls), blends),
         )
         t, parts = np.full(len(self.starts), self.t0), cost(model)
-        discount = discounted(model, parts.running)
+        discount = discounted(
+            model, parts.terminal if model.endless and parts.running is ZERO else parts.running
+        )
         money = math.exp(-self.t0 * float(model.value(discount[0]))) if discount else 1
         costs = (
             money * value.interpolated(t, self.starts, 4)
@@ -184,7 +190,9 @@ class _Refinement:
         costs = costs + model.at({model.time.symbol: t, **unflatten(model.x, self.starts)})(
             parts.initial + parts.constant
         )
-        self.sampling_error = float(costs.std() / math.sqrt(len(costs))) if costs.size > 1 else 0.0
+        self.sampling_error = (
+            float(costs.reshape(_SCRAMBLES, -1).mean(axis=1).std()) if costs.size > 1 else 0.0
+        )
         return _Level(
             lattice, value, policy, float(costs.mean()), policy.unflagged(t, self.starts).mean(axis=0)
         )
@@ -221,6 +229,24 @@ class _Refinement:
             feedback=fine.policy,
             cost_to_go=fine.value,
         )
+
+
+def _even_starts(model: Model) -> Array:
+    """Sobol points of the start's law where it is normal or uniform, in a few independent scrambles."""
+    from scipy.special import ndtri
+    from scipy.stats import qmc
+
+    rng = np.random.default_rng(0)
+    levels = np.vstack([qmc.Sobol(size(model.x), seed=rng).random_base2(14) for _ in range(_SCRAMBLES)])
+    points = starts(model, len(levels), rng)
+    columns = unflatten(model.x, np.arange(size(model.x)))
+    for state in model.states:
+        if isinstance(law := state.start, Distribution) and law.name in ("normal", "uniform"):
+            a, b = (model.value(argument).ravel() for argument in law.arguments)
+            own = columns[state.symbol].ravel().astype(np.intp)
+            level = levels[:, own].clip(1e-12)
+            points[:, own] = a + (b * ndtri(level) if law.name == "normal" else (b - a) * level)
+    return points
 
 
 def _remaining(objectives: list[float]) -> float:

@@ -55,4 +55,5 @@ DIRECT = Method(
     warm_starts=True,
     planning=Planning(RecedingOptions, fit_receding, _planner),
     sweeper=_sweeper,
+    figure="local optimum",
 )

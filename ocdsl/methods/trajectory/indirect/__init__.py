@@ -33,5 +33,11 @@ def _solve(model: Model, options: PmpOptions, run: Run) -> Solution:
 
 
 PMP = Method(
-    "pmp", "deterministic problems, by the minimum principle", PmpOptions, _fit, _solve, warm_starts=True
+    "pmp",
+    "deterministic problems, by the minimum principle",
+    PmpOptions,
+    _fit,
+    _solve,
+    warm_starts=True,
+    figure="local optimum",
 )
