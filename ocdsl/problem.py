@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from ocdsl.derive.structure import Unfit
 from ocdsl.derive.warnings import warnings
 from ocdsl.methods import METHODS, driver
 from ocdsl.methods.controller import Controller
-from ocdsl.methods.method import Progress
+from ocdsl.methods.method import Progress, Run
 from ocdsl.methods.sweep import sweep
 from ocdsl.methods.verification import BUDGET, Verification, verify
 from ocdsl.model.errors import ProblemError, as_dict
@@ -27,6 +28,7 @@ from ocdsl_grammar import Diagnostic
 
 if TYPE_CHECKING:
     from ocdsl.derive.symbolic import Derivation
+    from ocdsl.results.density import Density
 
 
 def load(path: str | PathLike[str], /, **params: Any) -> Problem:
@@ -160,6 +162,51 @@ class Problem:
     ) -> Verification:
         """Solve by every method that applies, in about `budget` seconds at most, and compare the answers."""
         return verify(self.model, seed, budget, progress)
+
+    def density(
+        self,
+        *,
+        backward: bool = False,
+        killed: bool = False,
+        start: Solution | str | PathLike[str] | None = None,
+        points: int | None = None,
+        progress: Progress | None = None,
+    ) -> Density:
+        """The state's density over time: with no control, killed at V/λ, or under the policy of `start`.
+
+        `backward` solves the Kolmogorov equation instead. `points` is for each axis of the grid.
+        """
+        from ocdsl.methods.grid.linear.density import density
+
+        if points is not None and not isinstance(points, Integral):
+            raise ProblemError(f"the option 'points' cannot be {points!r}; give a whole number")
+        if solution := _earlier(start):
+            self._check_policy(solution)
+        try:
+            return density(
+                self.model,
+                backward=backward,
+                killed=killed,
+                policy=solution.policy if solution else None,
+                points=points,
+                progress=progress or Run().progress,
+            )
+        except Unfit as unfit:
+            message = f"the density cannot be computed: {unfit.reason}"
+            raise ProblemError.at(self.model.source, Diagnostic(unfit.span, message, "")) from None
+
+    def _check_policy(self, solution: Solution) -> None:
+        """A policy takes and gives flat vectors, so the order of the names matters."""
+        if solution.feedback is None:
+            raise ProblemError(f"the method '{solution.method}' gives no feedback policy")
+        mine = [(q.name, q.shape) for q in (*self.model.states, *self.model.controls)]
+        theirs = [(name, solution.trajectory[name].shape[1:]) for name in solution.states]
+        theirs += [(name, solution.trajectory[name].shape[1:]) for name in solution.control]
+        if mine != theirs:
+            here, there = (
+                ", ".join(f"{name}{list(shape) or ''}" for name, shape in side) for side in (mine, theirs)
+            )
+            raise ProblemError(f"the policy is for {there}, but this problem has {here}")
 
     def controller(self, method: str | None = None, *, seed: int | None = None, **options: Any) -> Controller:
         """Model-predictive control: `u = controller(x, t)` plans from there, starting from its last plan."""

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
@@ -35,6 +35,7 @@ Seed = Annotated[int | None, typer.Option(metavar="N", help="Repeat a sampled ru
 Start = Annotated[
     Path | None, typer.Option("--from", metavar="FILE", help="Start from a saved .npz solution.")
 ]
+Out = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv, .json or .npz.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")]
 
 
@@ -68,22 +69,17 @@ def solve(
     seed: Seed = None,
     start: Start = None,
     as_json: AsJson = False,
-    out: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv, .json or .npz.")
-    ] = None,
+    out: Out = None,
     plot: Plot = None,
 ) -> None:
     """Solve a problem, and check the answer."""
     from ocdsl.cli.progress import progress_bar
     from ocdsl.methods import driver
-    from ocdsl.results import files, plots, text
+    from ocdsl.results import text
 
     with _bad_input():
         problem = _load(file, params)
-        for path in out or ():
-            files.destination(path)
-        if plot:
-            files.destination(plot, plots.SUFFIXES)
+        _check_destinations(out, plot)
         earlier = ocdsl.load_solution(start) if start else None
         try:
             with progress_bar() as progress:
@@ -99,10 +95,7 @@ def solve(
             _print_json(solution.to_dict())
         else:
             print(text.describe(solution))
-        for path in out or ():
-            solution.save(path)
-        if plot:
-            solution.plot(plot)
+        _write(solution, out, plot)
 
 
 @app.command()
@@ -126,7 +119,6 @@ def sweep(
 ) -> None:
     """Solve a problem for each value of a param."""
     from ocdsl.cli.progress import progress_bar
-    from ocdsl.results import files, plots
     from ocdsl.results.sweep import SUFFIXES
 
     with _bad_input():
@@ -135,20 +127,14 @@ def sweep(
             raise ocdsl.ProblemError("--over names a param twice; put all its values in one list")
         if taken := options.keys() & {"over", "method", "seed", "start", "progress", "self"}:
             raise ocdsl.ProblemError(f"'{min(taken)}' is no option of a method; see 'ocdsl sweep --help'")
-        for path in out or ():
-            files.destination(path, SUFFIXES)
-        if plot:
-            files.destination(plot, plots.SUFFIXES)
+        _check_destinations(out, plot, SUFFIXES)
         with progress_bar() as progress:
             table = problem.sweep(axes, method, seed=seed, start=start, progress=progress, **options)
         for k, row in enumerate(table, 1):
             if row.solution is None:
                 print(f"{file}: no answer in row {k} ({row.status}): {row.message}", file=sys.stderr)
         _print(table, as_json)
-        for path in out or ():
-            table.save(path)
-        if plot:
-            table.plot(plot)
+        _write(table, out, plot)
     raise typer.Exit(0 if table.solved else 1)
 
 
@@ -169,6 +155,46 @@ def verify(
             verification = problem.verify(seed=seed, budget=budget, progress=progress)
         _print(verification, as_json)
     raise typer.Exit(0 if verification.agree else 1)
+
+
+@app.command()
+def density(
+    file: File,
+    backward: Annotated[bool, typer.Option("--backward", help="Solve the Kolmogorov equation.")] = False,
+    killed: Annotated[bool, typer.Option("--killed", help="Kill paths at the rate V/λ.")] = False,
+    start: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Follow a saved .npz solution's policy.")
+    ] = None,
+    params: Params = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="points=N", help="The grid's points on each axis.")
+    ] = None,
+    as_json: AsJson = False,
+    out: Out = None,
+    plot: Plot = None,
+) -> None:
+    """Follow the state's density over time, on a grid."""
+    from ocdsl.cli.progress import progress_bar
+
+    with _bad_input():
+        problem, options = _load(file, params), _pairs("--option", option)
+        points: Any = options.pop("points", None)
+        if options:
+            raise ocdsl.ProblemError(f"'density' has no option '{min(options)}'; it takes points")
+        points = int(points) if points and points.isdecimal() else points
+        _check_destinations(out, plot)
+        try:
+            with progress_bar() as progress:
+                result = problem.density(
+                    backward=backward, killed=killed, start=start, points=points, progress=progress
+                )
+        except ocdsl.SolveError as error:
+            print(f"{file}: no density ({error.status}): {error}", file=sys.stderr)
+            if as_json:
+                _print_json({"status": error.status, "message": str(error)})
+            raise typer.Exit(1) from None
+        _print(result, as_json)
+        _write(result, out, plot)
 
 
 @app.command()
@@ -269,6 +295,23 @@ def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:
         if not equals:
             raise ocdsl.ProblemError(f"{flag} takes NAME=VALUE, not '{name}'")
     return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _check_destinations(out: list[Path] | None, plot: Path | None, suffixes: Collection[str] = ()) -> None:
+    """Before the work, so that none is lost to a bad name."""
+    from ocdsl.results import files, plots
+
+    for path in out or ():
+        files.destination(path, suffixes)
+    if plot:
+        files.destination(plot, plots.SUFFIXES)
+
+
+def _write(result: Any, out: list[Path] | None, plot: Path | None) -> None:
+    for path in out or ():
+        result.save(path)
+    if plot:
+        result.plot(plot)
 
 
 def _print(result: Any, as_json: bool) -> None:
