@@ -1,0 +1,127 @@
+"""A diffusion whose paths carry a weight, as functions of time and of a batch of flat states."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocdsl.derive.probes import probes
+from ocdsl.derive.structure import Feature, Unfit, features
+from ocdsl.derive.temperature import covariance_times
+from ocdsl.methods.closed_loop import Policy
+from ocdsl.methods.sampling.requirements import Target
+from ocdsl.model.evaluate import Evaluator
+from ocdsl.model.expr import Array, Expr, postorder
+from ocdsl.model.flat import Jacobian, element_name, flatten, size, unflatten
+from ocdsl.model.graph import ZERO
+from ocdsl.model.model import Model
+
+Mask = NDArray[np.bool_]
+MOST_STATES = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Diffusion:
+    """A path's weight is exp(-coldness × its cost). A wall, or a cost of inf, makes it zero."""
+
+    model: Model
+    drifts: Sequence[Expr]  # of each state
+    policy: Policy | None = None  # gives the controls that the expressions still hold; zero without one
+    coldness: float = 0.0  # 1/λ
+    running: Expr = ZERO
+    terminal: Expr = ZERO  # also where a path stops
+    # Minus the logarithm of a further factor, by time; with the equalities that it holds.
+    penalties: Mapping[float, Expr] = field(default_factory=dict)
+    targets: Sequence[Target] = ()
+
+    def at(self, t: float, x: Array) -> Evaluator:
+        model = self.model
+        u = np.zeros((len(x), size(model.u))) if self.policy is None else self.policy(np.full(len(x), t), x)
+        controls = unflatten(model.u, np.reshape(u, (len(x), size(model.u))))
+        return model.at({model.time.symbol: t, **unflatten(model.x, x), **controls})
+
+    def covariance(self, at: Evaluator) -> Array:
+        """G ν Gᵀ at each point."""
+        covariance: Array = self._gains(at) @ self._variances(at) @ self._gains(at).swapaxes(-1, -2)
+        return covariance
+
+    def stopped(self, at: Evaluator) -> Mask:
+        stopped: Mask = at(self.model.stop.condition if self.model.stop else ZERO) > 0
+        return stopped
+
+    def inside(self, at: Evaluator) -> Mask:
+        """Where a path goes on."""
+        inside: Mask = ~self.stopped(at) & (at(self.running) != np.inf)
+        for wall in self._walls:
+            inside &= at(wall) > 0
+        for state in self.model.states:
+            if not state.boundary:
+                within = (at(state.set.lower) < at(state.symbol)) & (at(state.symbol) < at(state.set.upper))
+                inside &= within.reshape(len(inside), -1).all(axis=1)
+        return inside
+
+    def leaving(self, at: Evaluator) -> Array:
+        """The logarithm of the weight with which a path ends at these points, which are not inside."""
+        return np.where(self.stopped(at), -self.coldness * at(self.terminal), -np.inf)
+
+    @cached_property
+    def span(self) -> tuple[float, float]:
+        return float(self.model.value(self.model.time.start)), float(self.model.value(self.model.time.end))
+
+    @cached_property
+    def start(self) -> Array:
+        """A flat state at which paths can start."""
+        starts = [state.start for state in self.model.states if state.start is not None]
+        return flatten(self.model.value, [s if isinstance(s, Expr) else s.arguments[0] for s in starts])
+
+    @cached_property
+    def autonomous(self) -> bool:
+        model = self.model
+        parts = [
+            *self.drifts,
+            self.running,
+            *self._walls,
+            *(noise.law.arguments[0] for noise in model.noises),
+        ]
+        parts += [state.dynamics[0].diffusion for state in model.states]
+        parts += [model.stop.condition, self.terminal] if model.stop else []
+        return self.policy is None and not any(model.time.symbol in part.symbols for part in parts)
+
+    def admit(self) -> None:
+        """Raise Unfit for what the generator cannot discretise."""
+        model, found = self.model, features(self.model)
+        if not 0 < (count := size(model.x)) <= MOST_STATES:
+            span = model.states[-1].span if model.states else model.time.span
+            raise Unfit(span, f"there are {count} states, and this grid takes 1 or {MOST_STATES}")
+        conditions = [(c.condition, c.span) for c in model.constraints if not c.once]
+        for condition, span in conditions + ([(model.stop.condition, model.stop.span)] if model.stop else []):
+            if any(e.op == "eq" and not e.constant for e in postorder(condition)):
+                raise Unfit(span, "an equality along the path has no inside; write it with <= or >=")
+        covariance = np.nan_to_num(self.covariance(model.at(probes(model))))
+        quiet = ~covariance.diagonal(axis1=1, axis2=2).any(axis=0)
+        correlated = np.triu(covariance, 1).any()
+        edges = [Feature.STOP, Feature.BOUNDED_STATE, Feature.PATH_CONSTRAINT]
+        for feature in found.keys() & {*edges, Feature.REFLECTING}:
+            span, name = found[feature]
+            if correlated:
+                raise Unfit(
+                    span, f"{feature.value.format(name)}, and the noises of the states are correlated"
+                )
+            if quiet.any() and feature in edges:
+                still = element_name(model.x, np.argmax(quiet))
+                raise Unfit(span, f"{feature.value.format(name)}, and no noise drives '{still}'")
+
+    @cached_property
+    def _walls(self) -> list[Expr]:
+        return [constraint.condition for constraint in self.model.constraints if not constraint.once]
+
+    @cached_property
+    def _gains(self) -> Jacobian:
+        return Jacobian([state.dynamics[0].diffusion for state in self.model.states], self.model.w)
+
+    @cached_property
+    def _variances(self) -> Jacobian:
+        noises = self.model.noises
+        return Jacobian([covariance_times(n.law.arguments[0], n.symbol) for n in noises], self.model.w)
