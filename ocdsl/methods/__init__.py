@@ -1,8 +1,10 @@
-"""The registry. With no method named, the first one that fits runs."""
+"""The registry."""
 
+import math
 from typing import Any
 
 from ocdsl.methods.grid.hjb import HJB
+from ocdsl.methods.grid.linear import LINEAR_BELLMAN
 from ocdsl.methods.method import Method
 from ocdsl.methods.riccati import RICCATI
 from ocdsl.methods.sampling import PATH_INTEGRAL
@@ -10,5 +12,15 @@ from ocdsl.methods.trajectory import DIRECT
 from ocdsl.methods.trajectory.indirect import PMP
 
 METHODS: dict[str, Method[Any]] = {
-    method.name: method for method in (RICCATI, DIRECT, PMP, PATH_INTEGRAL, HJB)
+    method.name: method for method in (RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB, PATH_INTEGRAL)
 }
+
+# With no method named, the first of these runs that fits, with at most that many states.
+AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
+    (RICCATI, math.inf),
+    (DIRECT, math.inf),
+    (LINEAR_BELLMAN, 2),
+    (HJB, 2),
+    (PATH_INTEGRAL, math.inf),
+    (HJB, math.inf),
+)

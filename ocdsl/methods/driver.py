@@ -9,12 +9,13 @@ import numpy as np
 
 from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Feature, Unfit, features
-from ocdsl.methods import METHODS
+from ocdsl.methods import AUTOMATIC, METHODS
 from ocdsl.methods.method import Method, Progress, Run
 from ocdsl.methods.options import BadOption, read_options
 from ocdsl.model.calculus import degree
 from ocdsl.model.errors import ProblemError, suggestion
 from ocdsl.model.expr import Array
+from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.model.rewrites import minimizing
 from ocdsl.results.solution import Solution, SolveError
@@ -119,7 +120,9 @@ def choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
             raise _refusal(model, found)
         return METHODS[name], reason
     refused: list[Verdict] = []
-    for method in METHODS.values():
+    for method, most in AUTOMATIC:
+        if size(model.x) > most or any(earlier.method == method.name for earlier in refused):
+            continue
         if (found := verdict(model, method)).applies:
             passed_over = "".join(f"; {v.method}: {str(v).removeprefix('no: ')}" for v in refused)
             return method, f"the first that fits, for {method.summary}{passed_over}"

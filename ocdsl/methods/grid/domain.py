@@ -44,7 +44,7 @@ def reach(model: Model, policy: Policy | None) -> Array:
 
 
 def defined_part(model: Model, box: Array) -> Array:
-    """The box, cut off along each axis through the start just before the problem is undefined, as a log is."""
+    """The box, cut off along each axis through the start just before the problem becomes undefined."""
     start = starts(model, 400, np.random.default_rng(0)).mean(axis=0)
     parts = cost(found.model if (found := risk(model)) else model)
     exprs = [e for state in model.states for d in state.dynamics for e in (d.rate, d.diffusion)]
@@ -55,7 +55,7 @@ def defined_part(model: Model, box: Array) -> Array:
     for side, axis in np.ndindex(box.shape):
         x = np.tile(start, (_PROBES + 1, 1))
         x[:, axis] = np.linspace(start[axis], box[side, axis], _PROBES + 1)
-        undefined = np.isnan(flatten(model.at(others | unflatten(model.x, x)), exprs)).any(axis=1)
+        undefined = np.isnan(flatten(model.at(others | unflatten(model.x, x)), exprs)).sum(axis=1) > 0
         if undefined.any() and not undefined[:3].any():
             box[side, axis] = x[undefined.argmax() - 2, axis]
     return box

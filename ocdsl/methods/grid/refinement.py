@@ -96,7 +96,7 @@ class _Refinement:
         need = 8 * len(self.times) * (1 + size(self.model.u)) * float(points) ** self.dimension
         if need > _MOST_BYTES:
             raise ProblemError(
-                f"{points} points an axis need {need / 1e9:.3g} GB, over the {_MOST_BYTES / 1e9:.0f} allowed; "
+                f"{points} points an axis need {need / 1e9:.3g} GB, of {_MOST_BYTES / 1e9:.0f} allowed; "
                 "give fewer, or use path_integral or direct"
             )
 
@@ -191,7 +191,7 @@ class _Refinement:
             parts.initial + parts.constant
         )
         self.sampling_error = (
-            float(costs.reshape(_SCRAMBLES, -1).mean(axis=1).std()) if costs.size > 1 else 0.0
+            2 * float(costs.reshape(_SCRAMBLES, -1).mean(axis=1).std()) if costs.size > 1 else 0.0
         )
         return _Level(
             lattice, value, policy, float(costs.mean()), policy.unflagged(t, self.starts).mean(axis=0)

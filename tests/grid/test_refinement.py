@@ -1,0 +1,73 @@
+"""What the grid methods share: the domain, the error, the tables, and the closed loop."""
+
+import numpy as np
+import pytest
+
+import ocdsl
+from ocdsl.methods.closed_loop import simulate
+from ocdsl.methods.grid.domain import lattice_for
+from ocdsl.results.tables import GridValue, OutsideGridWarning
+
+SCALAR = "time t in [0, 1]\nstate x {}\ncontrol u\nnoise W ~ wiener({})\ndx = u*dt + dW\n"
+QUADRATIC = SCALAR.format("= 1", 1) + "minimize integral(u^2/2) + final(x^2)"
+
+
+def test_a_far_target_is_found_with_no_domain():
+    problem = ocdsl.parse(SCALAR.format("= 0", 0.01) + "minimize integral(u^2/2) + final(5*(x - 40)^2)")
+    solution = problem.solve("hjb")
+    assert solution.objective == pytest.approx(problem.solve("riccati").objective, rel=1e-5)
+    assert solution.diagnostics["upper"][0] > 40 * 10 / 11
+
+
+def test_a_domain_that_is_too_small_shows_in_the_error():
+    text = SCALAR.format("= 0", 1) + "minimize integral(u^2/2) + final(cos(3*x))"
+    true = ocdsl.parse(text).solve("hjb")
+    with pytest.raises(ocdsl.SolveError, match="above tol") as failure:
+        ocdsl.parse(text + "\ndomain x in [-0.7, 0.7]").solve("hjb", tol=1e-3)
+    cramped = failure.value.solution
+    assert cramped.diagnostics["domain_error"] > abs(cramped.objective - true.objective) / 3 > 1e-3
+
+
+def test_a_random_start_is_averaged_over():
+    solution = ocdsl.parse(QUADRATIC.replace("= 1", "~ normal(0, 1)")).solve("hjb")
+    assert abs(solution.objective - (1 / 3 + np.log(3) / 2)) <= solution.error < 1e-4
+
+
+def test_the_grid_stops_where_the_problem_is_undefined(problems):
+    assert 0 < lattice_for(ocdsl.load(problems / "log_state.oc").model, 33).lower[0] < 0.05
+
+
+def test_tables_are_right_to_the_edges_flag_what_lies_beyond_and_can_be_saved(tmp_path):
+    ocdsl.parse(QUADRATIC + "\ndomain x in [-4, 4]").solve("hjb").save(tmp_path / "grid.npz")
+    solution, x = ocdsl.load_solution(tmp_path / "grid.npz"), np.array([-4, 0.37, 4])
+    np.testing.assert_allclose(solution.value(0.5, x), x**2 / 2 + np.log(2) / 2, rtol=1e-3)
+    np.testing.assert_allclose(solution.policy(0.5, x)[:, 0], -x, rtol=1e-3)
+    for function in (solution.value, solution.policy):
+        with pytest.warns(OutsideGridWarning):
+            function(0, 4.1)
+        with pytest.raises(ocdsl.ProblemError, match="outside the times"):
+            function(2, 0)
+
+
+def test_a_table_is_smooth_across_a_periodic_seam():
+    angles = np.linspace(-np.pi, np.pi, 64, endpoint=False)
+    table = GridValue(np.zeros(1), np.array([-np.pi]), np.array([np.pi]), np.ones(1), np.sin(angles)[None])
+    x = np.array([np.pi - 0.005, -np.pi + 0.005, 7.0])
+    np.testing.assert_allclose(table(np.zeros(3), x[:, None]), np.sin(x), atol=1e-5)
+
+
+def test_too_large_a_grid_is_refused_with_its_memory():
+    text = "param n = 3\ntime t in [0, 1]\nstate x[n] = 0\ncontrol u[n]\nx' = u\nminimize integral(u @ u + cos(x[1]))"
+    with pytest.raises(ocdsl.ProblemError, match="GB"):
+        ocdsl.parse(text).solve("hjb", points=2000)
+    with pytest.raises(ocdsl.ProblemError, match=r"9 states needs about 10\^6 GB"):
+        ocdsl.parse(text, n=9).solve("hjb")
+
+
+@pytest.mark.parametrize("name", ["multiplicative_noise", "two_ovens", "scalar_riccati"])
+def test_the_closed_loop_costs_what_riccati_says(name, problems):
+    problem = ocdsl.load(problems / f"{name}.oc")
+    solution = problem.solve("riccati")
+    runs = simulate(problem.model, solution.policy, 4000, 200, seed=0)
+    assert runs.cost == pytest.approx(solution.objective, abs=3 * runs.error + 1e-9)
+    assert runs.violation_fraction == 0
