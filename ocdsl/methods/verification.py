@@ -4,7 +4,8 @@ import itertools
 import math
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.results.files import plain
 from ocdsl.results.solution import Solution, SolveError
+from ocdsl.results.tables import OutsideGridWarning
 from ocdsl.results.text import measured
 
 BUDGET = 60.0  # seconds
@@ -27,8 +29,8 @@ _STANDARD_ERRORS = 4  # a right answer is further off once in 16,000 runs
 _ESTIMATES = 2  # an error of discretisation is itself only estimated
 _ROUNDING = 1e-10
 _SOLVING = 0.85  # of the budget; the rest is kept for the simulations
-_RUNS, _STEPS, _MOST_NUMBERS = 4000, 400, 10**7  # of a simulation
-_FEWER_STEPS = (103, 61)  # to measure the effect of the time step
+_RUNS, _STEPS, _MOST_NUMBERS = 4000, 200, 10**7  # of a simulation
+_FEWER_STEPS = (67, 41)  # to measure the effect of the time step
 _WIDTH = 100
 
 
@@ -228,29 +230,39 @@ def verify(model: Model, seed: Any, budget: float, progress: Progress | None) ->
     if isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0:
         raise ProblemError(f"the budget must be a number of seconds above 0, not {budget!r}")
     verdicts = {name: driver.verdict(model, method) for name, method in METHODS.items()}
-    methods = [METHODS[name] for name, verdict in verdicts.items() if verdict.applies]
+    methods = {name: METHODS[name] for name, verdict in verdicts.items() if verdict.applies}
     if not methods:
         raise driver.no_method(model, verdicts.values())
     if seed is None and model.preference:
         seed = model.preference.options.get("seed")
     run = Run(driver.chosen_seed(seed, random=True), progress or Run().progress)
     began = time.monotonic()
-    results = [
-        _attempt(model, method, _within(share, run, method.name))
-        for method, share in zip(methods, _shares(began + _SOLVING * budget, len(methods)), strict=True)
-    ]
-    results = [
-        replace(result, simulated=_simulated(model, result.solution, _within(share, run, result.method)))
-        for result, share in zip(results, _shares(began + budget, len(results)), strict=True)
-    ]
+    results = _attempts(model, methods, run, began + _SOLVING * budget)
+    policies = {r.method: r.solution for r in results if r.solution and r.solution.feedback}
+    for name, share in _shares(policies, began + budget):
+        simulated = _simulated(model, policies[name], _within(share, run, name))
+        results = [replace(r, simulated=simulated) if r.method == name else r for r in results]
     skipped = {name: verdict for name, verdict in verdicts.items() if not verdict.applies}
     return Verification(problem_class(model), run.seed, results, skipped)
 
 
-def _shares(deadline: float, count: int) -> Iterator[float]:
-    """Equal parts of the time that is left, so what one method does not use goes to those after it."""
-    for waiting in range(count, 0, -1):
-        yield (deadline - time.monotonic()) / waiting
+def _attempts(model: Model, methods: Mapping[str, Method[Any]], run: Run, deadline: float) -> list[Result]:
+    """A method that ran out of time starts again if the others have left it clearly more."""
+    results = {
+        name: _attempt(model, methods[name], _within(share, run, name))
+        for name, share in _shares(methods, deadline)
+    }
+    for name, result in results.items():
+        left = deadline - time.monotonic()
+        if result.outcome.status == "out of time" and left > 1.5 * result.seconds:
+            results[name] = _attempt(model, methods[name], _within(left, run, name))
+    return list(results.values())
+
+
+def _shares(names: Collection[str], deadline: float) -> Iterator[tuple[str, float]]:
+    """Equal parts of the time that is left, so what one does not use goes to those after it."""
+    for done, name in enumerate(names):
+        yield name, (deadline - time.monotonic()) / (len(names) - done)
 
 
 class _OutOfTime(BaseException):
@@ -285,20 +297,24 @@ def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
         outcome = SolveError("refused", error.diagnostics[0].message if error.diagnostics else str(error))
     except MemoryError:
         outcome = SolveError("out of memory", "it needs more memory than there is")
+    except Exception as fault:  # the other methods' answers are still worth having
+        outcome = SolveError("crashed", f"a fault in ocdsl, which `ocdsl solve` shows in full: {fault!r}")
     if isinstance(outcome, SolveError):
         outcome.method, outcome.seed = method.name, seed
     figure = "optimum" if method.figure == "local optimum" and is_convex(model) else method.figure
     return Result(method.name, figure, time.monotonic() - began, outcome, method.random)
 
 
-def _simulated(model: Model, solution: Solution | None, run: Run) -> Simulated | None:
-    """None if there is no policy, or it cannot be run, or not in the time that is left."""
-    if solution is None or solution.feedback is None or not (runs := _run_count(model)):
+def _simulated(model: Model, solution: Solution, run: Run) -> Simulated | None:
+    """None if the policy cannot be run, or not in the time that is left."""
+    if not (runs := _run_count(model)):
         return None
 
     def policy(t: Array, x: Array) -> Array:
         run.progress("simulating its policy", 0, None)
-        return solution.policy(t, x)
+        # Beyond its grid a policy holds its edge value, and what that earns is still a policy's cost.
+        with warnings.catch_warnings(action="ignore", category=OutsideGridWarning):
+            return solution.policy(t, x)
 
     # One path meets an event on a whole step, so two step sizes may well agree by chance.
     fewer = () if model.time.discrete else _FEWER_STEPS if runs == 1 else _FEWER_STEPS[:1]

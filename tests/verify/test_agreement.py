@@ -45,4 +45,8 @@ def test_regulators(seed):
 
 
 def test_a_noisy_regulator():
-    confirmed_by(diffusion(0, "-a*x", "b*x^2"), "riccati", "path_integral")
+    confirmed_by(diffusion(0, "-a*x", "b*x^2"), "riccati", "path_integral", "linear_bellman", "hjb")
+
+
+def test_a_nonlinear_path_integral_problem():
+    confirmed_by(diffusion(1, "a*sin(2*x)", "b*cos(x)^2"), "path_integral", "linear_bellman", "hjb")

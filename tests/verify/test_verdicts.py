@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -127,13 +128,18 @@ def refuse(model, options, run):
     raise ocdsl.ProblemError("it needs too many points")
 
 
+def crash(model, options, run):
+    raise RuntimeError("singular")
+
+
 def dawdle(model, options, run):
     for step in itertools.count():
         run.progress("counting", step, None)
 
 
 @pytest.mark.parametrize(
-    ("solve", "status"), [(fail, "not converged"), (refuse, "refused"), (dawdle, "out of time")]
+    ("solve", "status"),
+    [(fail, "not converged"), (refuse, "refused"), (crash, "crashed"), (dawdle, "out of time")],
 )
 def test_a_method_without_an_answer_is_only_a_row(only, command, solve, status):
     only(off_by(0), replace(stand_in(solve), name="weak"))
@@ -142,6 +148,21 @@ def test_a_method_without_an_answer_is_only_a_row(only, command, solve, status):
     assert (result.exit_code, report["agree"], report["confirmed"]) == (0, True, False)
     assert [(r["method"], r["status"]) for r in report["results"]] == [("other", "solved"), ("weak", status)]
     assert report["conclusion"].startswith("Unconfirmed")
+
+
+def test_time_that_others_leave_goes_to_a_method_that_ran_out(only, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr("ocdsl.methods.verification.time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def slow(model, options, run):
+        for step in range(40):
+            clock[0] += 1
+            run.progress("counting", step, 40)
+        return REFERENCE.solve(model, options, run)
+
+    only(stand_in(slow), REFERENCE, replace(REFERENCE, name="third"))
+    assert ocdsl.parse(REGULATOR).verify(budget=100)["other"].seconds == 40
+    assert ocdsl.parse(REGULATOR).verify(budget=50)["other"].outcome.status == "out of time"
 
 
 def test_no_answer_exits_1(only, command):
