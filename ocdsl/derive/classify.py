@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from ocdsl.derive.linear_quadratic import linear_quadratic
-from ocdsl.derive.structure import Feature, Unfit, cost, features
+from ocdsl.derive.mean_variance import mean_variance
+from ocdsl.derive.structure import Feature, Unfit, cost, features, risk
 from ocdsl.derive.temperature import linearly_solvable
 from ocdsl.model.calculus import degree
 from ocdsl.model.flat import size
@@ -33,12 +34,13 @@ def problem_class(model: Model) -> str:
     """Such as "deterministic, linear, continuous time, finite horizon; 2 states, 1 control; …"."""
     model = minimizing(model)
     found = features(model)
+    plain = _plain(model)
     random = not found.keys().isdisjoint((Feature.NOISE, Feature.RANDOM_START, Feature.UNKNOWN))
     kind = [
         "stochastic" if random else "deterministic",
-        _form(model),
+        _form(plain),
         "discrete time" if model.time.discrete else "continuous time",
-        _horizon(model),
+        _horizon(plain),
     ]
     counts = {
         "state": size(model.x),
@@ -49,9 +51,17 @@ def problem_class(model: Model) -> str:
         f"{count} {noun}{'s'[: count != 1]}" for noun, count in counts.items() if count or noun != "variable"
     ]
     marks = list(dict.fromkeys(mark for feature, mark in _MARKS.items() if feature in found))
-    if Feature.NOISE in found and _holds(linearly_solvable, model):
-        marks.append(f"linearly solvable with λ = {linearly_solvable(model).temperature:.6g}")
+    if Feature.NOISE in found and Feature.VARIANCE not in found and _holds(linearly_solvable, plain):
+        marks.append(f"linearly solvable with λ = {linearly_solvable(plain).temperature:.6g}")
     return "; ".join(", ".join(group) for group in (kind, sizes, marks) if group)
+
+
+def _plain(model: Model) -> Model:
+    """Without its attitude to risk, if that comes off."""
+    if sensitive := risk(model):
+        return sensitive.model
+    embedded = mean_variance(model) if _holds(mean_variance, model) else None
+    return embedded.steered if embedded else model
 
 
 def _holds(recognise: Callable[[Model], object], model: Model) -> bool:

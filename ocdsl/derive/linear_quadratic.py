@@ -86,7 +86,7 @@ def averaged(model: Model) -> Averaged:
 
 
 def exponential_quadratic(risk: Risk) -> LinearQuadratic:
-    """Under risk the value stays quadratic only if all that is random is normal, and is added to the state."""
+    """Under risk the value stays quadratic only if all that is random is normal and additive."""
     model, problem = risk.model, linear_quadratic(risk.model)
     if not risk.theta:
         return problem

@@ -13,7 +13,7 @@ from ocdsl.derive.linear_quadratic import parts
 from ocdsl.derive.structure import Feature, Unfit, features, limit_degree
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.calculus import derivative
-from ocdsl.model.expr import Array, Expr
+from ocdsl.model.expr import Array, Expr, Kind
 from ocdsl.model.flat import flatten, unflatten
 from ocdsl.model.functionals import functionals, split
 from ocdsl.model.graph import ZERO, apply, const, gathered, get, substitute, symbol
@@ -91,7 +91,7 @@ def _body(model: Model, variance: Expr, span: Span) -> Expr:
     return limit_degree(model, body, model.x, 1, span, "makes the variance that of a nonlinear function")
 
 
-def _symbols(kind: str, bodies: Sequence[Expr]) -> list[Expr]:
+def _symbols(kind: Kind, bodies: Sequence[Expr]) -> list[Expr]:
     return [symbol(f"centre {k}", kind, body.shape) for k, body in enumerate(bodies)]
 
 

@@ -92,8 +92,8 @@ def _expected(scope: Scope) -> list[str]:
 def _assembled(
     scope: Scope, pages: dict[str, Page], refused: dict[str, Unfit], missed: list[str]
 ) -> Derivation:
-    whole, objective = Page(scope), scope.model.objective
-    if objective and objective.maximize and pages.keys() - _DENSITIES:
+    whole = Page(scope)
+    if scope.maximize and pages.keys() - _DENSITIES:
         whole.section("Convention")
         whole.say("The objective is maximised, so its negative is the cost that is minimised here.")
     for page in pages.values():

@@ -6,7 +6,7 @@ from ocdsl.derive.structure import Feature, Unfit, cost
 from ocdsl.derive.symbolic.algebra import size
 from ocdsl.derive.symbolic.notation import Applied, Expectation, Minimum, Word
 from ocdsl.derive.symbolic.page import Page, joined, written
-from ocdsl.derive.symbolic.programme import Programme, admit_additive, write_law
+from ocdsl.derive.symbolic.programme import Programme, admit_additive, certainty_equivalent, write_law
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.held import Sym, Where
 from ocdsl.lowering.sympy import FEW
@@ -48,7 +48,7 @@ def _write_equation(page: Page, programme: Programme, phase: int) -> None:
     if price is not None:
         right = -price * sp.log(Expectation(sp.exp(-right / price), *noises))
     elif noises:
-        right = Expectation(right, *noises)
+        right = certainty_equivalent(right, lower(programme.theta), noises)
     if model.stop and model.stop.condition.mentions("control"):
         right = Where(scope.condition(model.stop.condition), lower(programme.terminal), right)
     right = Minimum(right, *map(lower.array, model.u)) if model.controls else right

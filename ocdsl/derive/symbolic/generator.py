@@ -47,6 +47,11 @@ class Covariance:
         product = self._product.get(a, broadcast(ZERO, a.shape))
         return substitute(product, {v: vector[b] for b, v in self._vector.items() if v in product.symbols})
 
+    def spread(self, scope: Scope, function: Expr) -> Expr:
+        """∇ᵀD ∇: the variance per unit time of an unknown function of the state."""
+        slopes = {x: scope.slope(function, x) for x in self._vector}
+        return apply("add", ZERO, *(inner(slope, self.times(x, slopes)) for x, slope in slopes.items()))
+
     def divergence(self, a: Expr, laws: Mapping[tuple[Expr, Expr], Expr]) -> Expr:
         """The sum over j of ∂D[a, j]/∂x[j], where `laws[u, x]` stands for ∂u/∂x."""
         if a not in self._vector:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import sympy as sp
 
-from ocdsl.derive.structure import Feature, cost
+from ocdsl.derive.structure import Feature, Unfit, cost
 from ocdsl.derive.symbolic.algebra import factored, tidy
 from ocdsl.derive.symbolic.generator import Covariance, generator
 from ocdsl.derive.symbolic.minimizer import Minimizer
@@ -17,6 +17,7 @@ from ocdsl.derive.temperature import LinearlySolvable, linearly_solvable
 from ocdsl.lowering.held import Least, Sym
 from ocdsl.model.arrays import inner
 from ocdsl.model.calculus import partial
+from ocdsl.model.expr import Expr
 from ocdsl.model.graph import ZERO, apply, get, substitute, symbol
 
 _SUBSCRIPTS = " Its subscripts are partial derivatives."
@@ -36,6 +37,10 @@ class Hjb:
     def _minimizer(self, phase: int) -> Minimizer:
         drifts = [state.dynamics[phase].rate for state in self.model.states]
         hamiltonian = self.programme.running + generator(self.scope, self.unknown.symbol, drifts)
+        if self.programme.theta is not ZERO:
+            hamiltonian += (
+                self.programme.theta * Covariance.of(self.scope).spread(self.scope, self.unknown.symbol) / 2
+            )
         conditions = self.programme.conditions(phase)
         used = {s for e in (hamiltonian, *conditions) for s in e.symbols}
         stopping = {u for u in self.model.u if self.choice and u in self.choice.symbols}
@@ -103,11 +108,12 @@ def linear_bellman(page: Page) -> None:
     programme = Programme(scope, solvable.cost, discounting=False)  # a discount would make λ vary
     j = programme.cost_to_go().symbol
     temperature, psi = scope.letter("temperature", "λ", "θ", "κ"), scope.letter("desirability", "ψ", "Ψ", "χ")
-    lam = lower(temperature)
-    unknown = Unknown(psi, lambda value: sp.exp(-value / lam), sp.S.Zero, lambda value: -lam * sp.log(value))
     page.section("Linear Bellman equation")
     page.say("The noise and the control cost match: they act in the same directions, with the one ratio")
-    _write_temperature(page, solvable, lam)
+    _write_temperature(page, solvable, lower(temperature))
+    temperature = _under_risk(page, temperature, solvable.temperature)
+    lam = lower(temperature)
+    unknown = Unknown(psi, lambda value: sp.exp(-value / lam), sp.S.Zero, lambda value: -lam * sp.log(value))
     page.say(
         "So the Hamilton-Jacobi-Bellman equation is linear in ",
         equation(lower(psi), unknown.of_cost(lower(j))),
@@ -130,6 +136,23 @@ def linear_bellman(page: Page) -> None:
         page, "linear_feedback", lower(j)
     )
     programme.write_boundary(page, unknown)
+
+
+def _under_risk(page: Page, temperature: Expr, value: float) -> Expr:
+    """The temperature of the logarithm: 1/λ_θ = 1/λ - θ."""
+    scope, risk = page.scope, page.scope.risk
+    if risk is None:
+        return temperature
+    if math.isclose(risk.theta * value, 1, rel_tol=1e-12):
+        raise Unfit(risk.span, "θ is 1/λ, so the HJB equation is linear as it stands")
+    walled = scope.has(Feature.BOUNDED_STATE, Feature.PATH_CONSTRAINT, Feature.ONCE_CONSTRAINT)
+    if walled and risk.theta * value > 1:
+        raise Unfit(risk.span, "θ is above 1/λ, so ψ would be infinite where a constraint fails")
+    felt, lam, theta = scope.member(temperature, "θ"), scope.lower(temperature), scope.lower(risk.exact)
+    page.say("Risk changes that temperature to")
+    page.equate(scope.lower(felt), formula := lam / (1 - theta * lam))
+    page.keep("risk_temperature", formula)
+    return felt
 
 
 def _write_temperature(page: Page, solvable: LinearlySolvable, lam: Sym) -> None:

@@ -46,7 +46,8 @@ class Principle:
         self.scope, self.model = scope, scope.model
         self.discrete = self.model.time.discrete
         # A random start is seen before any control is chosen, but not before a variable is.
-        seen = () if self.model.variables or scope.has(Feature.FREE_START) else (Feature.RANDOM_START,)
+        unseen = self.model.variables or scope.has(Feature.FREE_START)
+        seen = () if unseen or scope.risk else (Feature.RANDOM_START,)
         admit(
             self.model,
             *_HONOURED,

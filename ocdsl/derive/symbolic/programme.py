@@ -63,6 +63,10 @@ class Programme:
         found = discounted(model, leading) if discounting and not self.average else None
         self.discount = found[0] if found else ZERO
         self.running, self.terminal = self.current(running), self.current(parts.terminal)
+        # θ in the money of time t, where there is noise ahead for it to act on.
+        self.theta = (
+            scope.risk.exact * apply("exp", -self.discount * self.t) if scope.risk and scope.noises else ZERO
+        )
         self.stationary = self.untimed or (model.endless and not self._mentions(self.t) and not self._timed())
 
     def current(self, cost: Expr) -> Expr:
@@ -82,6 +86,8 @@ class Programme:
             any(e is not ZERO for e in others) or model.stop or not model.endless
         ):
             raise Unfit(where, "a long-run average is mixed with costs that end")
+        if self.scope.risk and (parts.average is not ZERO or self.scope.has(Feature.KL)):
+            raise Unfit(self.scope.risk.span, "the risk is that of a long-run average, or of a 'kl' cost")
         if any(e.mentions("control") for e in (parts.initial, *parts.waypoints.values())) or (
             parts.terminal.mentions("control") and not model.stop
         ):
@@ -118,7 +124,7 @@ class Programme:
         yield from [model.stop.condition] if model.stop else []
 
     def _mentions(self, symbol: Expr) -> bool:
-        return any(symbol in e.symbols for e in (self.running, self.terminal, *self._uses()))
+        return any(symbol in e.symbols for e in (self.running, self.terminal, self.theta, *self._uses()))
 
     def _timed(self) -> bool:
         return bool(self.model.phases or self.parts.waypoints or self.walls.keys() - {self.model.time.end})
@@ -152,7 +158,7 @@ class Programme:
     def introduce(self, page: Page, *more: str | Sym) -> None:
         lower = self.scope.lower
         function = self.applied(self.cost_to_go().symbol)
-        expected = "expected " * bool(self.scope.noises)
+        expected = ("expected " if self.theta is ZERO else "risk-sensitive ") * bool(self.scope.noises)
         least = f" is the least {expected}cost"
         if self.average:
             relative = " is the cost-to-go relative to it, which is fixed up to a constant."
@@ -283,13 +289,15 @@ class Programme:
         value += lower(substitute(self.parts.initial + self.constant, to))
         drawn = [s for s in model.states if isinstance(s.start, Distribution)]
         if drawn and not self.average:
-            value = Expectation(value, *(lower.array(s.symbol) for s in drawn))
+            theta = lower(scope.risk.exact if scope.risk else ZERO)
+            value = certainty_equivalent(value, theta, [lower.array(s.symbol) for s in drawn])
         chosen = [v for v in model.variables if not (self.untimed and v.symbol is model.time.end)]
         chosen += [s for s in model.states if s.start is None]
         value = Minimum(value, *(lower.array(q.symbol) for q in chosen)) if chosen else value
-        maximized = self.model.objective and self.model.objective.maximize
         page.say(
-            "The optimal cost, which is minus the objective, is:" if maximized else "The optimal cost is:"
+            "The optimal cost, which is minus the objective, is:"
+            if scope.maximize
+            else "The optimal cost is:"
         )
         page.show(value)
         page.results["optimum"] = value
@@ -304,6 +312,13 @@ class Programme:
             page.say(
                 "This holds while the best end time lies within the bounds of ", lower(model.time.end), "."
             )
+
+
+def certainty_equivalent(cost: Sym, theta: Sym, drawn: list[Sym]) -> Sym:
+    """Over these random quantities. For θ = 0 it is the mean."""
+    if theta == 0:
+        return Expectation(cost, *drawn)
+    return sp.log(Expectation(sp.exp(theta * cost), *drawn)) / theta
 
 
 def write_start(page: Page, state: State) -> None:

@@ -15,7 +15,7 @@ from ocdsl.derive.symbolic.page import Page
 from ocdsl.lowering.held import Sym
 from ocdsl.model import flat
 from ocdsl.model.expr import Expr
-from ocdsl.model.graph import apply
+from ocdsl.model.graph import ZERO, apply
 
 MOST_ENTRYWISE = 2  # states, for the equations to be found entry by entry too
 _SHORT = 40
@@ -28,6 +28,9 @@ class Regulator:
         self.page, self.scope, self.model = page, page.scope, page.scope.model
         self.form = form = LinearForm(page)
         self.programme, self.discrete = form.programme, form.discrete
+        if self.scope.risk and self.programme.theta is not ZERO and (self.discrete or form.pairs):
+            cause = "time is discrete" if self.discrete else "the noise depends on the path"
+            raise Unfit(self.scope.risk.span, f"the objective is risk-sensitive, and {cause}")
         self.n = flat.size(self.model.x)
         self.letters = self._letters()
         stepping = self.discrete and not self.programme.stationary
@@ -90,6 +93,10 @@ class Regulator:
         flow = [times(turned(A), P, A)] if self.discrete else [times(turned(A), P), times(P, A)]
         carried = [times(turned(A), slope)] + [times(P, b)] * (not self.discrete)
         spread = trace(self._noise("s", "s")) + trace(P, form.N) + trace(step, turned(b), P, b)
+        theta = None if self.programme.theta is ZERO else self.scope.lower(self.programme.theta)
+        flow.append(times(theta, P, form.N, P))
+        carried.append(times(theta, P, form.N, a))
+        spread += (theta or 0) * trace(turned(a), form.N, a)
         future = trace(turned(a), b) + spread / 2 + (c if self.discrete else 0)
         rates = Quadratic(
             plus(ahead(stage.square, *flow, self._noise("C", "C")), minus(back, gain)),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from ocdsl.derive.structure import Feature, active_noises, features
+from ocdsl.derive.structure import Feature, active_noises, features, risk
 from ocdsl.derive.symbolic.algebra import expanded, is_small, size
 from ocdsl.derive.symbolic.names import Moment, Names, declared
 from ocdsl.derive.symbolic.numeric import evaluated
@@ -34,7 +34,13 @@ class Row(NamedTuple):
 
 class Scope:
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.maximize = model.objective is not None and model.objective.maximize
+        sensitive = risk(model)
+        self.model = model = sensitive.model if sensitive else model
+        random = self.has(Feature.NOISE, Feature.RANDOM_START)
+        self.risk = (
+            sensitive if sensitive and sensitive.theta and random else None
+        )  # None if it changes nothing
         self.names = Names(model)
         self.text = Text(self.names)
         self.lower = Lowering(model, self.names.fresh)

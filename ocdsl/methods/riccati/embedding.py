@@ -20,14 +20,21 @@ _NOTE = (
 
 def solve_embedded(problem: MeanVariance, tol: float, solve: Callable[[Model], Solution]) -> Solution:
     count, weights = len(problem.weights), problem.weights
-    free = solve(problem.steered)
+    try:
+        free = solve(problem.steered)
+    except SolveError as error:
+        error.solution = None  # it would be of another problem
+        raise
     slope = np.concatenate([rows[0].ravel() for rows in free.costate.values()])[-count:]
     curvature = free.diagnostics["riccati_matrix"][-count:, -count:]
     sizes = 2 * weights * abs(_along(problem, free)).max(axis=0)
     try:
         inverse = pseudo_inverse(curvature, np.diag(2 * weights), (slope[:, None], sizes[:, None]))
     except NoMinimum:
-        message = "the objective has no bound: moving the mean improves it faster than the variance grows"
+        message = (
+            "the objective has no bound that floating point can find: "
+            "moving the mean improves it faster than the variance grows"
+        )
         raise SolveError("unbounded", message) from None
     centres = -inverse @ slope
     solution = solve(problem.centred(centres))

@@ -20,7 +20,7 @@ MOST_ENTRIES = 150_000_000  # of the gains and values, over all times
 
 def fit(model: Model) -> None:
     if embedded := mean_variance(model):
-        return fit(embedded.steered)
+        model = embedded.steered
     if sensitive := risk(model):
         exponential_quadratic(sensitive)
     else:

@@ -231,6 +231,7 @@ class System:
         return 1.0 if from_start else float(np.exp(-self.rate * self.start))
 
     def breakdown(self, when: str) -> SolveError:
+        when += " or later" * self.model.endless  # it was found on a horizon that ends
         if self.theta < 0:
             return SolveError(
                 "unbounded", f"the objective has no bound: the appetite for risk makes it infinite {when}"

@@ -28,10 +28,8 @@ def risk_sensitive_cost(system: System, policy: Policy, accuracy: Accuracy, prog
         if system.discrete:
             return _recursion(system, policy, end)
         follow(march := _TiltedMarch(system, accuracy), policy, end, progress)
-    except Breakdown:
-        message = (
-            "the answer cannot be checked: a part of the cost has an infinite risk, though the whole has not"
-        )
+    except (Breakdown, SolveError):
+        message = "the answer cannot be checked: the risk of the cost up to some time is too large to follow"
         raise SolveError("not converged", message) from None
     return float(march.ledger.totals[:-1].sum())
 
