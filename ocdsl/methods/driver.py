@@ -1,7 +1,7 @@
 """Choosing a method, running it, and putting its answer in the user's terms."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import AUTOMATIC, METHODS
+from ocdsl.methods.grid.refinement import GridOptions
 from ocdsl.methods.method import Method, Progress, Run
 from ocdsl.methods.options import BadOption, read_options
 from ocdsl.model.calculus import degree
@@ -20,6 +21,8 @@ from ocdsl.model.model import Model
 from ocdsl.model.rewrites import minimizing
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic, Span
+
+_FINDINGS = ("breakdown", "infinite", "unbounded")  # statuses about the problem, not about the method
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,25 @@ def solve(
     start: Solution | None,
     progress: Progress | None,
 ) -> Solution:
+    failed: list[Verdict] = []
     method, reason = choose(model, name)
-    settings, seed = configured(model, method, options, seed)
-    if start is not None and not method.warm_starts:
-        warm = ", ".join(name for name, other in METHODS.items() if other.warm_starts)
-        raise ProblemError(f"'{method.name}' cannot start from an earlier solution; these can: {warm}")
-    return answer(model, method, reason, settings, Run(seed, progress or Run().progress, start))
+    while True:
+        settings, used = configured(model, method, options, seed)
+        if start is not None and not method.warm_starts:
+            warm = ", ".join(name for name, other in METHODS.items() if other.warm_starts)
+            raise ProblemError(f"'{method.name}' cannot start from an earlier solution; these can: {warm}")
+        try:
+            return answer(model, method, reason, settings, Run(used, progress or Run().progress, start))
+        except SolveError as error:
+            # A grid cannot tell beforehand whether it will resolve a problem.
+            picked = name is None and not model.preference and not options
+            if not (picked and method.options is GridOptions and error.status not in _FINDINGS):
+                raise
+            failed.append(Verdict(method.name, str(error), model.time.span))
+            try:
+                method, reason = choose(model, None, failed)
+            except ProblemError:
+                raise error from None
 
 
 def configured(model: Model, method: Method[Any], options: Mapping[str, Any], seed: Any) -> tuple[Any, int]:
@@ -112,14 +128,14 @@ def named(name: str) -> Method[Any]:
     return METHODS[name]
 
 
-def choose(model: Model, name: str | None) -> tuple[Method[Any], str]:
+def choose(model: Model, name: str | None, failed: Sequence[Verdict] = ()) -> tuple[Method[Any], str]:
     if name is not None or model.preference:
         reason = "as asked" if name is not None else "as the file asks"
         name = model.preference.method if name is None and model.preference else str(name)
         if not (found := verdict(model, named(name))).applies:
             raise _refusal(model, found)
         return METHODS[name], reason
-    refused: list[Verdict] = []
+    refused = list(failed)
     for method, most in AUTOMATIC:
         if size(model.x) > most or any(earlier.method == method.name for earlier in refused):
             continue

@@ -71,3 +71,17 @@ def test_the_closed_loop_costs_what_riccati_says(name, problems):
     runs = simulate(problem.model, solution.policy, 4000, 200, seed=0)
     assert runs.cost == pytest.approx(solution.objective, abs=3 * runs.error + 1e-9)
     assert runs.violation_fraction == 0
+
+
+def test_when_a_picked_grid_fails_the_next_method_runs(monkeypatch):
+    from ocdsl.methods.grid import refinement
+
+    def unresolved(self):
+        raise ocdsl.SolveError("not converged", "too coarse")
+
+    monkeypatch.setattr(refinement._Refinement, "answer", unresolved)
+    problem = ocdsl.parse(SCALAR.format("= 0", 1) + "minimize integral(u^2/2) + final(cos(x))")
+    solution = problem.solve(seed=1)
+    assert solution.method == "path_integral" and "hjb: too coarse" in solution.reason
+    with pytest.raises(ocdsl.SolveError):
+        problem.solve("hjb")

@@ -251,9 +251,12 @@ def _even_starts(model: Model) -> Array:
 
 def _remaining(objectives: list[float]) -> float:
     """The error of the last, from how the changes shrink. It takes no credit for more than first order."""
-    earlier, last = abs(objectives[-2] - objectives[-3]), abs(objectives[-1] - objectives[-2])
+    earlier, last = objectives[-2] - objectives[-3], objectives[-1] - objectives[-2]
     if not math.isfinite(last):
         return math.inf
-    ratio = min(2, max(1.2, earlier / last)) if last else 2
-    # A change can be small by luck, when two errors cross.
-    return max(last / (ratio - 1), earlier / 16 if math.isfinite(earlier) else 0, 1e-12 * abs(objectives[-1]))
+    ratio = earlier / last if last and math.isfinite(earlier) else math.inf
+    error = abs(last) / (min(2, max(1.2, abs(ratio))) - 1)
+    if not 2.5 < ratio < 6 and math.isfinite(earlier):
+        # No steady order shows, as at a jump in a cost, so the last change may be small by luck.
+        error = max(2 * error, abs(earlier) / 3)
+    return max(error, 1e-12 * abs(objectives[-1]))
