@@ -154,14 +154,12 @@ class Verification:
 
     @property
     def _answers(self) -> list["_Claim"]:
-        return [
-            _Claim.of(r.method, r.figure, s, s.maximize, r.sampled) for r in self.results if (s := r.solution)
-        ]
+        return [_Claim.of_answer(r, s) for r in self.results if (s := r.solution)]
 
     @property
     def _policies(self) -> list["_Claim"]:
         return [
-            _Claim.of(f"the policy of {r.method}", "policy's cost", r.simulated, s.maximize, True)
+            _Claim.of_policy(r, s, r.simulated)
             for r in self.results
             if (s := r.solution) and r.simulated and r.simulated.conclusive
         ]
@@ -193,14 +191,19 @@ class _Claim:
     shown: str
 
     @classmethod
-    def of(
-        cls, who: str, figure: Figure, found: Solution | Simulated, maximize: bool, sampled: bool
-    ) -> "_Claim":
-        margin = (_STANDARD_ERRORS if sampled else _ESTIMATES) * found.error
-        terms = found.terms.values() if isinstance(found, Solution) else ()
-        margin += _ROUNDING * max(abs(found.objective), sum(map(abs, terms)))
-        cost = -found.objective if maximize else found.objective
-        return cls(who, figure, cost, margin, measured(found.objective, found.error))
+    def of_answer(cls, result: Result, found: Solution) -> "_Claim":
+        rounding = _ROUNDING * max(abs(found.objective), sum(map(abs, found.terms.values())))
+        margin = (_STANDARD_ERRORS if result.sampled else _ESTIMATES) * found.error + rounding
+        cost = -found.objective if found.maximize else found.objective
+        return cls(result.method, result.figure, cost, margin, measured(found.objective, found.error))
+
+    @classmethod
+    def of_policy(cls, result: Result, found: Solution, runs: Simulated) -> "_Claim":
+        """It is held to no finer a margin than the answer that it came with."""
+        margin = max(_STANDARD_ERRORS * runs.error, cls.of_answer(result, found).margin)
+        cost = -runs.objective if found.maximize else runs.objective
+        shown = measured(runs.objective, runs.error)
+        return cls(f"the policy of {result.method}", "policy's cost", cost, margin, shown)
 
     def beats(self, other: "_Claim") -> bool:
         return other.cost - self.cost > self.margin + other.margin

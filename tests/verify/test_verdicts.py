@@ -112,6 +112,12 @@ def test_a_lone_method_is_caught_by_its_own_policy(only, text):
     assert verification.disagreements[0].startswith("the policy of other")
 
 
+def test_an_objective_of_zero_is_confirmed_without_remark(only):
+    only("riccati", "direct")
+    verification = ocdsl.parse(REGULATOR.replace("x = 1", "x = 0")).verify()
+    assert (verification.confirmed, verification.notes) == (True, [])
+
+
 def test_a_wrong_method_exits_1_and_is_named(only, command):
     only(REFERENCE, off_by(0.01))
     result = command(REGULATOR)
