@@ -104,9 +104,10 @@ class Search:
         """Changes one thing, if anything needs it and the budget allows."""
         wanted = max(self.options.samples or self._needed(), self.samples)
         shrink = (self.samples / wanted) ** self.sampler.order
-        # Unless the samples are given, a bias well below the tolerance is not worth refining away.
-        allowed = max(self.standard_error * shrink, self.goal / (1e4 if self.options.samples else 4))
-        if self.shorter and self._is_cut_short(allowed / 2) and self.doublings < _MOST_DOUBLINGS:
+        allowed = max(self.standard_error * shrink, self.goal / 1e4)
+        # An endless horizon's tail need only be well below the tolerance.
+        tail = max(allowed, 0 if self.options.samples else self.goal / 4) / 2
+        if self.shorter and self._is_cut_short(tail) and self.doublings < _MOST_DOUBLINGS:
             self.doublings, self.earlier_tail = self.doublings + 2, self.tail
             return self._restart()
         if self._refine(self._excess_bias(allowed, shrink)) or self._grow(wanted):
