@@ -22,6 +22,7 @@ def loaded(tmp_path, content, call='load("air.csv", "density")'):
         CLEAN.replace(",", "  "),
         CLEAN.replace(",", ", ").replace("density", "Density "),
         "Standard atmosphere\n\n" + CLEAN.replace("\n1000", "\n,\n1000") + "\n\n",
+        CLEAN.replace("density\n", "density\nm,kg/m³\n"),
         "# " + CLEAN.replace("1.112", '"1.112"'),
     ],
 )
@@ -37,6 +38,7 @@ def test_a_table_as_people_save_it(tmp_path, content):
         (CLEAN.replace(",1.112", ""), "line 3: a cell is empty"),
         (CLEAN.replace(".", ","), "3 columns under 2 headings"),
         (CLEAN.replace("1.112", '"1,112"'), "decimal mark or group thousands"),
+        ("height;density\n0;1,225\n1.000;1,112\n", "line 3: the mark in '1.000'"),
         (CLEAN.replace("density", "densty"), "did you mean 'densty'"),
         (CLEAN.replace("height", "density"), "2 columns named"),
         (CLEAN.encode("utf-16"), "UTF-8"),

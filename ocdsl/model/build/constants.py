@@ -34,7 +34,7 @@ def checked(context: Context, scope: Scope, at: tree.Node, op: str, result: Expr
     if happens(context, scope, apply("and", apply("ne", result, result), all_arguments("le", INF))):
         raise Mistake(at, f"'{context.quote(at)}' is undefined", "it is not a real number with these params")
     infinite = apply("and", apply("eq", apply("abs", result), INF), all_arguments("lt", INF))
-    if op != "log" and happens(context, scope, infinite):
+    if op not in ("log", "load") and happens(context, scope, infinite):
         if op == "pow" and not context.value(args[0]).all():
             raise Mistake(at, "division by zero", "0 is raised to a negative power")
         raise Mistake(at, f"'{context.quote(at)}' overflows", "the largest number is about 1.8e308")

@@ -13,6 +13,7 @@ from ocdsl.model.graph import table
 
 _Row = tuple[int, list[str]]
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE | re.ASCII)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class BadData(Exception):
@@ -69,10 +70,10 @@ def _csv(path: Path, column: str | None) -> Array:
     if headings and len(headings[-1]) < width and (column or delimiter == ","):
         message = f"'{path.name}' has {width} columns under {len(headings[-1])} headings"
         raise BadData(message, "name each column; with decimal commas, separate columns by ';'")
-    wanted = range(width) if column is None else [_position(path, column, headings[-1] if headings else [])]
+    wanted = range(width) if column is None else [_position(path, column, headings)]
     cells = [(line, row[k] if k < len(row) else "") for line, row in rows for k in wanted]
     values = np.array([_number(path, line, cell) for line, cell in cells])
-    _refuse_thousands(path, cells, delimiter)
+    _refuse_thousands(path, rows, delimiter)
     return values if column is not None else values.reshape(len(rows), width)
 
 
@@ -81,8 +82,10 @@ def _first_data_row(rows: list[_Row]) -> int:
     return next((k for k in numeric if not rows[k][1][0].startswith("#")), len(rows))
 
 
-def _position(path: Path, column: str, headings: list[str]) -> int:
-    names = [heading.lstrip("# ") for heading in headings]
+def _position(path: Path, column: str, headings: list[list[str]]) -> int:
+    """The names are in the last row above the numbers that has this one: a row of units may follow."""
+    rows = [[heading.lstrip("# ") for heading in row] for row in headings] or [[]]
+    names = next((row for row in rows[::-1] if column.casefold() in map(str.casefold, row)), rows[-1])
     found = [k for k, name in enumerate(names) if name == column]
     found = found or [k for k, name in enumerate(names) if name.casefold() == column.casefold()]
     if len(found) > 1:
@@ -105,11 +108,12 @@ def _number(path: Path, line: int, cell: str) -> float:
     return value
 
 
-def _refuse_thousands(path: Path, cells: list[tuple[int, str]], delimiter: str) -> None:
-    """A comma is a decimal mark unless the file suggests that it, or a dot, groups thousands."""
-    commas = [(line, cell) for line, cell in cells if "," in cell]
-    grouped = delimiter != ";" and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas)
-    if commas and (grouped or any("." in cell for _, cell in cells)):
-        line, cell = commas[0]
-        message = f"{path.name}, line {line}: the comma in '{cell}' may be a decimal mark or group thousands"
-        raise BadData(message, "save the numbers with a decimal point and no grouping")
+def _refuse_thousands(path: Path, rows: list[_Row], delimiter: str) -> None:
+    """A comma or a point is a decimal mark, unless any column suggests that it groups thousands."""
+    cells = [(line, cell) for line, row in rows for cell in row if _NUMBER.fullmatch(cell)]
+    commas, points = ([(line, cell) for line, cell in cells if mark in cell] for mark in ",.")
+    unusual = points if delimiter == ";" else commas
+    if (commas and points) or (unusual and all(_GROUPED.fullmatch(cell) for _, cell in unusual)):
+        line, cell = unusual[0]
+        message = f"{path.name}, line {line}: the mark in '{cell}' may be a decimal mark or group thousands"
+        raise BadData(message, "save the numbers with a decimal point and no grouping, separated by commas")
