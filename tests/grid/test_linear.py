@@ -53,6 +53,7 @@ def test_first_exit(problems):
 
 def test_a_path_that_never_stops_has_no_final_term():
     text = LINE.replace("[0, 1]", "[0, inf]").replace("u*dt", "(1 + u)*dt") + "stop when x <= 0\n"
+    text += "domain x in [0, 8]\n"
     agrees(solve(text + "minimize integral(u^2/2) + final(3)"), -np.log(1 - np.exp(-2) + np.exp(-5)))
 
 
@@ -92,6 +93,32 @@ def test_walls_between_points_are_of_second_order(condition, chance):
     for points in (61, 121, 241):
         values, x = on_line(text, -5, 7, points, [0.0, 1.0])
         assert abs(np.interp(1, x, values[0]) + np.log(chance)) < (x[1] - x[0]) ** 2 / 10
+
+
+def test_a_wall_thinner_than_a_cell_holds():
+    agrees(solve(LINE + "require abs(x) > 0.002\nminimize integral(u^2/2)"), -np.log(2 * norm.cdf(0.998) - 1))
+
+
+def test_a_cost_briefer_than_a_step_counts():
+    solution = solve(LINE + "minimize integral(u^2/2 + (1e4*x^2 if 0.5 < t < 0.5001 else 0))")
+    agrees(solution, 0.5 + np.log(2) / 2)
+
+
+def test_a_moving_wall():
+    survives = norm.cdf(0) - np.exp(2) * norm.cdf(-2)
+    agrees(solve(LINE + "require x > t\nminimize integral(u^2/2)", points=65), -np.log(survives), 0.01)
+
+
+def test_too_small_a_lambda_gives_no_figure():
+    with pytest.raises(ocdsl.SolveError):
+        solve(
+            LINE.replace("W\ndx", "W ~ wiener(1e-5)\ndx") + "minimize integral(u^2/2) + final(x^2)", points=65
+        )
+
+
+def test_a_long_run_average_with_unstable_drift():
+    text = LINE.replace("[0, 1]", "[0, inf]").replace("u*dt", "(x/2 + u)*dt")
+    agrees(solve(text + "minimize average(u^2 + x^2)"), (1 + 5**0.5) / 2)
 
 
 def test_a_bound_is_a_wall():

@@ -24,6 +24,7 @@ from ocdsl.model.flat import Jacobian, flatten
 from ocdsl.model.graph import ZERO
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
+from ocdsl.results.tables import GridValue
 
 _TARGET_NOTE = (
     "An exact target has no finite cost. The objective is -λ log of the uncontrolled density at the targets, "
@@ -38,6 +39,7 @@ def solve(model: Model, options: GridOptions, run: Run) -> Solution:
     if diffusion.coldness < 0:
         _refuse_breakdown(diffusion, tick)
     solution = solve_on_grids(model, options, run, partial(tables, problem, tick=tick))
+    _require_resolved(diffusion, solution)
     diagnostics = {**solution.diagnostics, "lambda": linearly_solvable(problem.model).temperature}
     notes = (*solution.notes, _TARGET_NOTE) if diffusion.targets else solution.notes
     return replace(solution, diagnostics=diagnostics, notes=notes)
@@ -53,7 +55,10 @@ def tables(problem: LinearProblem, lattice: Lattice, times: Array, tick: Callabl
     values = np.where(np.isnan(values), np.inf, values)
     law = _Law(diffusion, lattice)
     controls = np.array([law(t, row) for t, row in zip(times, values, strict=True)])
-    if times[-1] in diffusion.penalties:  # the control has no limit at a hard end
+    # At a hard or very steep end, the last control holds for too short a time to be interpolated.
+    if times[-1] in diffusion.penalties or (
+        len(times) > 1 and abs(controls[-1]).sum() > 2 * abs(controls[-2]).sum()
+    ):
         controls[-1] = controls[-2]
     shape = (len(times), *lattice.counts)
     return Tables(times, values.reshape(shape), controls.reshape(*shape, -1), average)
@@ -65,9 +70,30 @@ def _logs(
     """log ψ at each time, and its rate of decay if the cost is an average."""
     if not diffusion.model.endless:
         return March(diffusion, lattice, blur, tick).backward(times), None
+    stride = _oversampling(diffusion)
+    lattice = lattice.with_cells(stride * lattice.cells)
     rates = chain(diffusion, lattice, times[0], blur)
     logs, decay = (first_exit(rates, lattice, tick), None) if diffusion.model.stop else ergodic(rates, tick)
-    return logs[None], decay
+    return logs[None, ::stride], decay
+
+
+def _oversampling(diffusion: Diffusion) -> int:
+    """With one state and no time, a finer grid costs little. It keeps the first, wide ones honest."""
+    return 16 if diffusion.model.endless and len(diffusion.start) == 1 else 1
+
+
+@np.errstate(all="ignore")
+def _require_resolved(diffusion: Diffusion, solution: Solution) -> None:
+    """Grids that are all much too coarse for ψ can agree with each other."""
+    value = solution.cost_to_go
+    assert isinstance(value, GridValue)
+    steps = np.diag((value.upper - value.lower) / solution.diagnostics["points"])
+    x = diffusion.start + np.vstack([0 * steps[0], steps, -steps])
+    logs = diffusion.coldness * value.interpolated(np.full(len(x), value.times[0]), x, 2)
+    if abs(logs - logs[0])[np.isfinite(logs)].max(initial=0) > _oversampling(diffusion) / 2:
+        raise SolveError(
+            "not converged", "λ is too small for the finest grid to resolve ψ; try hjb", solution
+        )
 
 
 @np.errstate(all="ignore")
@@ -81,7 +107,7 @@ def _refuse_breakdown(diffusion: Diffusion, tick: Callable[[], None]) -> None:
         logs = March(diffusion, lattice, 1, tick).backward(np.array(diffusion.span))[0]
         found.append(np.interp(diffusion.start[0], lattice.axes[0], logs))
     if not found[2] - found[1] <= max(1, found[1] - found[0]):
-        raise SolveError("unbounded", "risk breaks down: at this θ the cost is infinite under every control")
+        raise SolveError("infinite", "risk breaks down: at this θ the cost is infinite under every control")
 
 
 class _Law:
@@ -107,4 +133,5 @@ class _Law:
         weight[~(np.linalg.det(weight) > 0)] = np.nan
         controls: Array = flatten(at, self.passive) - np.linalg.solve(weight, pulled[..., None])[..., 0]
         nearest = distance_transform_edt(~known, return_distances=False, return_indices=True)
-        return controls.take(np.ravel_multi_index(tuple(nearest), lattice.counts, "clip").ravel(), axis=0)
+        held: Array = controls[np.ravel_multi_index(tuple(nearest), lattice.counts, "clip").ravel()]
+        return held

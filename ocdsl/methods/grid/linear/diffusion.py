@@ -12,10 +12,11 @@ from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.derive.temperature import covariance_times
 from ocdsl.methods.closed_loop import Policy
 from ocdsl.methods.sampling.requirements import Target
+from ocdsl.model.calculus import degree
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import Jacobian, element_name, flatten, size, unflatten
-from ocdsl.model.graph import ZERO
+from ocdsl.model.graph import INF, ZERO
 from ocdsl.model.model import Model
 
 Mask = NDArray[np.bool_]
@@ -62,6 +63,17 @@ class Diffusion:
                 inside &= within.reshape(len(inside), -1).all(axis=1)
         return inside
 
+    @cached_property
+    def obstructed(self) -> bool:
+        """Whether there can be points outside between two that are inside."""
+        return bool(self._walls or self.model.stop) or INF in postorder(self.running)
+
+    @cached_property
+    def walls_move(self) -> bool:
+        parts = [*self._walls, *([self.model.stop.condition] if self.model.stop else [])]
+        parts += [self.running] if INF in postorder(self.running) else []
+        return any(self.model.time.symbol in part.symbols for part in parts)
+
     def leaving(self, at: Evaluator) -> Array:
         """The logarithm of the weight with which a path ends at these points, which are not inside."""
         return np.where(self.stopped(at), -self.coldness * at(self.terminal), -np.inf)
@@ -77,17 +89,25 @@ class Diffusion:
         return flatten(self.model.value, [s if isinstance(s, Expr) else s.arguments[0] for s in starts])
 
     @cached_property
-    def autonomous(self) -> bool:
-        model = self.model
-        parts = [
-            *self.drifts,
-            self.running,
-            *self._walls,
-            *(noise.law.arguments[0] for noise in model.noises),
-        ]
-        parts += [state.dynamics[0].diffusion for state in model.states]
-        parts += [model.stop.condition, self.terminal] if model.stop else []
-        return self.policy is None and not any(model.time.symbol in part.symbols for part in parts)
+    def steady(self) -> bool:
+        """Whether the generator stays the same between the switches."""
+        reached = postorder(*self._coefficients, children=lambda e: () if self._is_switch(e) else e.args)
+        return self.policy is None and not any(e is self.model.time.symbol for e in reached)
+
+    @cached_property
+    def switches(self) -> list[float]:
+        """The times at which a comparison such as `t < 1` changes, so that no step straddles one."""
+        at, found = self.model.at({self.model.time.symbol: [0.0, 1.0]}), []
+        for e in filter(self._is_switch, postorder(*self._coefficients)):
+            at_zero, at_one = at(e.args[0] - e.args[1])
+            found += np.ravel(at_zero / (at_zero - at_one)).tolist()
+        return [time for time in found if self.span[0] < time < self.span[1]]
+
+    def _is_switch(self, e: Expr) -> bool:
+        t = self.model.time.symbol
+        if e.op not in ("lt", "le") or {s for s in e.symbols if s.data.kind != "param"} != {t}:
+            return False
+        return degree(e.args[0] - e.args[1], [t]) == 1
 
     def admit(self) -> None:
         """Raise Unfit for what the generator cannot discretise."""
@@ -97,7 +117,7 @@ class Diffusion:
             raise Unfit(span, f"there are {count} states, and this grid takes 1 or {MOST_STATES}")
         conditions = [(c.condition, c.span) for c in model.constraints if not c.once]
         for condition, span in conditions + ([(model.stop.condition, model.stop.span)] if model.stop else []):
-            if any(e.op == "eq" and not e.constant for e in postorder(condition)):
+            if any(e.op in ("eq", "ne") and not e.constant for e in postorder(condition)):
                 raise Unfit(span, "an equality along the path has no inside; write it with <= or >=")
         covariance = np.nan_to_num(self.covariance(model.at(probes(model))))
         quiet = ~covariance.diagonal(axis1=1, axis2=2).any(axis=0)
@@ -112,6 +132,15 @@ class Diffusion:
             if quiet.any() and feature in edges:
                 still = element_name(model.x, np.argmax(quiet))
                 raise Unfit(span, f"{feature.value.format(name)}, and no noise drives '{still}'")
+
+    @cached_property
+    def _coefficients(self) -> list[Expr]:
+        """All that the generator depends on."""
+        model = self.model
+        parts = [*self.drifts, self.running, *self._walls]
+        parts += [noise.law.arguments[0] for noise in model.noises]
+        parts += [state.dynamics[0].diffusion for state in model.states]
+        return parts + ([model.stop.condition, self.terminal] if model.stop else [])
 
     @cached_property
     def _walls(self) -> list[Expr]:

@@ -5,6 +5,7 @@ Where the drift outweighs the noise over one cell, the rates stay positive only 
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import flatten
 from ocdsl.results.solution import SolveError
 
-_BISECTIONS = 24
+_SECTIONS, _ROUNDS = 64, 4  # of the search for a wall between two points
 
 
 @dataclass(frozen=True)
@@ -41,20 +42,19 @@ def chain(diffusion: Diffusion, lattice: Lattice, t: float, blur: float) -> Chai
     drift, covariance = np.where(inside[:, None], drift, 0), np.where(inside[:, None, None], covariance, 0)
 
     links, variances = _diagonal_links(lattice, covariance)
-    source = np.full(len(inside), -np.inf)
+    source, leaks = np.full(lattice.size, -np.inf), np.zeros(lattice.size)
     for k, h in enumerate(lattice.spacing):
-        sides = [neighbours(lattice, {k: sign}) for sign in (-1, 1)]
-        exits = [
-            _exits(diffusion, lattice, t, k, sign * h, inside & ~inside[side])
-            for sign, side in zip((-1, 1), sides, strict=True)
-        ]
+        down, up = _sides(diffusion, lattice, t if diffusion.walls_move else diffusion.span[0], k)
         variance = variances[:, k] + blur * np.maximum(abs(drift[:, k]) * h - variances[:, k], 0)
-        rates = _rates(lattice, k, drift[:, k], variance, exits[0][0], exits[1][0])
-        for side, rate, (_, weight) in zip(sides, rates, exits, strict=True):
-            links.append((side, rate))
-            source = np.logaddexp(source, np.log(rate) + weight)
+        rates = _rates(lattice, k, drift[:, k], variance, down.reach, up.reach)
+        for side, rate in zip((down, up), rates, strict=True):
+            links.append((side.neighbour, rate * ~side.cut))
+            leaks += rate * side.cut
+            if side.cut.any():
+                flow = np.log(rate[side.cut]) + diffusion.leaving(diffusion.at(t, side.exits))
+                source[side.cut] = np.logaddexp(source[side.cut], flow)
     killing = np.where(inside, diffusion.coldness * running, 0)
-    return Chain(_assemble(links, inside), inside, killing, source, diffusion.leaving(at))
+    return Chain(_assemble(links, leaks), inside, killing, source, diffusion.leaving(at))
 
 
 def neighbours(lattice: Lattice, moves: dict[int, int]) -> NDArray[np.intp]:
@@ -70,9 +70,9 @@ def jumps(expr: Expr) -> bool:
     return any(e.op in ("lt", "le", "sign", "floor", "ceil") and e.mentions("state") for e in postorder(expr))
 
 
-def cell_points(lattice: Lattice) -> Array:
+def cell_points(lattice: Lattice, budget: int = 0) -> Array:
     """Points spread evenly over the cell of each point in turn, and in no two of them at the same height."""
-    count = 233 if len(lattice.counts) == 1 else 34
+    count = max(233, budget // lattice.size) if len(lattice.counts) == 1 else 34
     offsets = (np.arange(count)[:, None] * [1, 21][: len(lattice.counts)] % count + 0.5) / count - 0.5
     return _onto(lattice, (lattice.points[:, None] + offsets * lattice.spacing).reshape(-1, offsets.shape[1]))
 
@@ -137,22 +137,55 @@ def _diagonal_links(lattice: Lattice, covariance: Array) -> tuple[_Links, Array]
     return links, np.maximum(variances, 0)
 
 
-def _exits(
-    diffusion: Diffusion, lattice: Lattice, t: float, k: int, step: float, cut: Mask
+@dataclass(frozen=True)
+class _Side:
+    """Each point's step one way along an axis."""
+
+    neighbour: NDArray[np.intp]
+    cut: Mask  # by a wall, or by where paths stop
+    reach: Array  # its length, up to there
+    exits: Array  # the first point outside, of each step that is cut
+
+
+@lru_cache(maxsize=4)
+def _sides(diffusion: Diffusion, lattice: Lattice, t: float, k: int) -> list[_Side]:
+    """Down and up an axis."""
+    x, sides = lattice.points, []
+    inside, thin = diffusion.inside(diffusion.at(t, x)), _thin_walls(diffusion, lattice, t, k)
+    for sign in (-1, 1):
+        there = neighbours(lattice, {k: sign})
+        cut = inside & (~inside[there] | (thin if sign > 0 else thin[there])) & (there != np.arange(len(x)))
+        share, exits = np.ones(len(x)), x[there[cut]]
+        if cut.any():
+            move = sign * np.diag(lattice.spacing)[k]
+            share[cut], exits = _crossings(diffusion, lattice, t, x[cut], exits, move)
+        sides.append(_Side(there, cut, share * lattice.spacing[k], exits))
+    return sides
+
+
+def _thin_walls(diffusion: Diffusion, lattice: Lattice, t: float, k: int) -> Mask:
+    """Whether each point's step up an axis passes through somewhere outside."""
+    if not diffusion.obstructed:
+        return np.zeros(lattice.size, bool)
+    count = _SECTIONS // len(lattice.counts) ** 3
+    moves = np.outer(np.arange(1, count) / count, np.diag(lattice.spacing)[k])
+    tried = _onto(lattice, lattice.points[:, None] + moves).reshape(-1, moves.shape[1])
+    return np.asarray(~diffusion.inside(diffusion.at(t, tried)).reshape(lattice.size, -1).all(axis=1))
+
+
+def _crossings(
+    diffusion: Diffusion, lattice: Lattice, t: float, x: Array, beyond: Array, move: Array
 ) -> tuple[Array, Array]:
-    """How far each point's step along an axis stays inside, and the log weight of leaving there."""
-    reach, weight = np.full(len(cut), abs(step)), np.full(len(cut), -np.inf)
-    if cut.any():
-        x, move = lattice.points[cut], step * np.eye(len(lattice.counts))[k]
-        beyond = lattice.points[neighbours(lattice, {k: int(np.sign(step))})[cut]]
-        share = np.zeros(len(x))
-        for width in 0.5 ** np.arange(1, _BISECTIONS + 1):
-            middle = _onto(lattice, x + (share + width)[:, None] * move)
-            within = diffusion.inside(diffusion.at(t, middle))
-            share, beyond = share + width * within, np.where(within[:, None], beyond, middle)
-        reach[cut] *= share + 0.5**_BISECTIONS
-        weight[cut] = diffusion.leaving(diffusion.at(t, beyond))
-    return reach, weight
+    """The share of a move from each point that stays inside, and the first point outside."""
+    share, rows = np.zeros(len(x)), np.arange(len(x))
+    for width in float(_SECTIONS) ** -np.arange(1, _ROUNDS + 1):
+        shares = share[:, None] + width * np.arange(1, _SECTIONS)
+        tried = _onto(lattice, x[:, None] + shares[..., None] * move)
+        within = diffusion.inside(diffusion.at(t, tried.reshape(-1, len(move)))).reshape(shares.shape)
+        passed = within.cumprod(axis=1).sum(axis=1)
+        share += width * passed
+        beyond = np.concatenate([tried, beyond[:, None]], axis=1)[rows, passed]
+    return share + width, beyond
 
 
 def _rates(lattice: Lattice, k: int, drift: Array, variance: Array, left: Array, right: Array) -> list[Array]:
@@ -165,9 +198,10 @@ def _rates(lattice: Lattice, k: int, drift: Array, variance: Array, left: Array,
     return [down, up]
 
 
-def _assemble(links: _Links, inside: Mask) -> sparse.csr_array:
-    here = np.arange(len(inside))
-    rates = [rate * inside[there] for there, rate in links] + [-np.sum([rate for _, rate in links], axis=0)]
+def _assemble(links: _Links, leaks: Array) -> sparse.csr_array:
+    here = np.arange(len(leaks))
+    rates = [rate for _, rate in links]
+    rates.append(-leaks - np.sum(rates, axis=0))
     columns = np.concatenate([there for there, _ in links] + [here])
     entries = (np.concatenate(rates), (np.tile(here, len(rates)), columns))
     return sparse.csr_array(entries, shape=(len(here), len(here)))

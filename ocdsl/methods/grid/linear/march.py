@@ -16,19 +16,34 @@ from scipy.sparse.linalg import splu
 from scipy.special import logsumexp
 
 from ocdsl.methods.grid.lattice import Lattice
-from ocdsl.methods.grid.linear.diffusion import Diffusion
+from ocdsl.methods.grid.linear.diffusion import Diffusion, Mask
 from ocdsl.methods.grid.linear.generator import Chain, cell_points, chain, jumps
 from ocdsl.methods.sampling.process import DT
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import Jacobian
 
 BLURS = (1, 2)
+_LEAST_SHARE = 1 / 40  # of the steps, for a stretch however brief
 _BAND = 300.0  # of logarithms: what one floating-point vector holds, with as much to spare for decay
 
 
 def factorise(matrix: Any) -> Any:
     """Without pivoting, which an M-matrix does not need and which would spoil its small entries."""
     return splu(sparse.csc_array(matrix), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+
+
+def solve_logs(lu: Any, inside: Mask, logs: Array, transpose: str = "N") -> Array:
+    """Each band of magnitudes is a right-hand side of its own, so that none underflows."""
+    present = np.flatnonzero(inside & (logs > -np.inf))
+    if not len(present):
+        return np.full_like(logs, -np.inf)
+    top = logs[present].max()
+    bands, column = np.unique((top - logs[present]) // _BAND, return_inverse=True)
+    scales = top - _BAND * bands
+    right = np.zeros((len(logs), len(bands)), order="F")
+    right[present, column] = np.exp(np.minimum(logs[present] - scales[column], 0))
+    total: Array = np.logaddexp.reduce(np.log(lu.solve(right, transpose)) + scales, axis=1)
+    return total
 
 
 class Step:
@@ -40,26 +55,17 @@ class Step:
         self._lu = factorise(sparse.diags_array(1 + dt * chain.killing - self._decay) - dt * chain.generator)
 
     def backward(self, logs: Array) -> Array:
-        solved = self._solve(np.logaddexp(logs - self._decay, self.chain.source + math.log(self.dt)), "N")
+        solved = solve_logs(
+            self._lu,
+            self.chain.inside,
+            np.logaddexp(logs - self._decay, self.chain.source + math.log(self.dt)),
+        )
         return np.where(self.chain.inside, solved, self.chain.outside)
 
     def forward(self, logs: Array) -> Array:
         if not self.chain.killing.any():  # nothing can then make a negligible share matter
             logs = np.where(logs > logs.max() - _BAND, logs, -np.inf)
-        return self._solve(logs, "T") - self._decay
-
-    def _solve(self, logs: Array, transpose: str) -> Array:
-        """Each band of magnitudes is a right-hand side of its own, so that none underflows."""
-        present = np.flatnonzero(self.chain.inside & (logs > -np.inf))
-        if not len(present):
-            return np.full_like(logs, -np.inf)
-        top = logs[present].max()
-        bands, column = np.unique((top - logs[present]) // _BAND, return_inverse=True)
-        scales = top - _BAND * bands
-        right = np.zeros((len(logs), len(bands)), order="F")
-        right[present, column] = np.exp(np.minimum(logs[present] - scales[column], 0))
-        total: Array = np.logaddexp.reduce(np.log(self._lu.solve(right, transpose)) + scales, axis=1)
-        return total
+        return solve_logs(self._lu, self.chain.inside, logs, "T") - self._decay
 
 
 class March:
@@ -99,7 +105,7 @@ class March:
     def weight(self, penalty: Expr, t: float) -> Array:
         """Minus the penalty. One that jumps is averaged over each cell, to place its edges between points."""
         diffusion, lattice = self.diffusion, self.lattice
-        at = diffusion.at(t, cell_points(lattice) if jumps(penalty) else lattice.points)
+        at = diffusion.at(t, cell_points(lattice, 400_000) if jumps(penalty) else lattice.points)
         at.bind(DT, 1.0)
         for target in diffusion.targets:  # each is a Gaussian about one cell wide
             when = float(diffusion.model.value(target.time))
@@ -116,17 +122,22 @@ class March:
         return self.weight(self.diffusion.penalties[t], t) if t in self.diffusion.penalties else 0.0
 
     def _stops(self, times: Array) -> list[float]:
-        return sorted({*times.tolist(), *self.diffusion.penalties, *self.diffusion.span})
+        return sorted(
+            {*times.tolist(), *self.diffusion.penalties, *self.diffusion.switches, *self.diffusion.span}
+        )
 
     def _steps(self, begin: float, end: float) -> Iterator[Step]:
         """Their number grows with the points, so that refining the lattice refines time as well."""
         first, last = self.diffusion.span
-        pairs = math.ceil(max(self.lattice.counts) * abs(end - begin) / (last - first) * (1 - 1e-9))
+        share = max(abs(end - begin) / (last - first), _LEAST_SHARE)
+        pairs = math.ceil(self.lattice.cells.max() * share * (1 - 1e-9))
         count = 2 * pairs // self.blur
         dt = abs(end - begin) / count
+        if begin in self.diffusion.switches:
+            self._last = None
         for t in begin + (end - begin) * (np.arange(count) + 0.5) / count:
             self.tick()
-            known = self._last if self.diffusion.autonomous else None
+            known = self._last if self.diffusion.steady else None
             if known is None or not math.isclose(known.dt, dt, rel_tol=1e-9):
                 rates = known.chain if known else chain(self.diffusion, self.lattice, t, self.blur)
                 known = self._last = Step(rates, dt, rates.killing[self._start])

@@ -69,7 +69,7 @@ def linear_problem(model: Model) -> LinearProblem:
 
 def _admit_endless(diffusion: Diffusion) -> None:
     model = diffusion.model
-    if not diffusion.autonomous or diffusion.penalties:
+    if not diffusion.steady or diffusion.switches or diffusion.penalties:
         raise Unfit(model.time.span, "the horizon is infinite, and the problem depends on time")
     if (Feature.AVERAGE in features(model)) == bool(model.stop):
         raise Unfit(model.time.span, "an infinite horizon needs either `average` or `stop when`")

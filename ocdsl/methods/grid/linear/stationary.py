@@ -4,16 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp
 
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.linear.generator import Chain
-from ocdsl.methods.grid.linear.march import Step, factorise
+from ocdsl.methods.grid.linear.march import factorise, solve_logs
 from ocdsl.model.expr import Array
 from ocdsl.results.solution import SolveError
 
 _TRUSTED = 1e-250
-_MOST_SWEEPS = 2000
+_MOST_SWEEPS = 200
 
 
 def first_exit(chain: Chain, lattice: Lattice, tick: Callable[[], None]) -> Array:
@@ -44,15 +43,21 @@ def first_exit(chain: Chain, lattice: Lattice, tick: Callable[[], None]) -> Arra
 
 
 def ergodic(chain: Chain, tick: Callable[[], None]) -> tuple[Array, float]:
-    """The principal eigenfunction and its rate of decay, by inverse iteration."""
-    least = float(chain.killing[chain.inside].min())
-    dt = 1e6 / abs(chain.generator.diagonal()).max()
-    step, logs = Step(chain, dt, least), np.where(chain.inside, 0.0, -np.inf)
+    """The principal eigenfunction and its rate of decay, by Noda's inverse iteration.
+
+    The shift climbs towards that rate from below, so the matrix stays an M-matrix.
+    """
+    if not chain.inside.any():
+        return chain.outside, np.inf
+    fastest = abs(chain.generator.diagonal()).max()
+    shift, logs = chain.killing[chain.inside].min() - 1e-6 * fastest, np.where(chain.inside, 0.0, -np.inf)
     for _ in range(_MOST_SWEEPS):
         tick()
-        new = step.backward(logs + dt * least)
-        growth = float(logsumexp(new) - logsumexp(logs))
-        change, logs = np.nanmax(abs(new - growth - logs)), new - new.max()
-        if change < 1e-7:
-            return logs, least + float(np.expm1(-growth)) / dt
-    raise SolveError("not converged", "the long-run cost does not settle: the process mixes too slowly")
+        lu = factorise(sparse.diags_array(np.where(chain.inside, chain.killing - shift, 1)) - chain.generator)
+        new = solve_logs(lu, chain.inside, logs)
+        gaps = np.exp(logs - new)[chain.inside]
+        least, logs = np.nanmin(gaps), new - new.max()
+        if least < 1e-12 * fastest or np.nanmax(gaps) - least < 1e-10 * least:
+            return logs, float(shift + least)
+        shift += 0.9 * least
+    raise SolveError("not converged", "the long-run cost does not settle")
