@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.interpolate import CubicSpline
 from typer.testing import CliRunner
 
 import ocdsl
@@ -20,10 +21,10 @@ def run(tmp_path, monkeypatch, problems):
 
 
 def test_ornstein_uhlenbeck_with_every_output(run, tmp_path):
-    flags = "--set k=2 --option points=201 --json --out rho.csv --out rho.npz --plot rho.png"
+    flags = "--set k=2 --option points=161 --json --out rho.csv --out rho.npz --plot rho.png"
     result = run("ornstein_uhlenbeck", *flags.split())
     answer = json.loads(result.stdout)
-    assert (result.exit_code, len(answer["axes"]["x"])) == (0, 201)
+    assert (result.exit_code, len(answer["axes"]["x"])) == (0, 161)
     assert answer["mean"][-1] == pytest.approx([np.exp(-2)], abs=1e-3)
     assert answer["sd"][-1] == pytest.approx([np.sqrt((1 - np.exp(-4)) / 4)], abs=1e-3)
     assert {path.name for path in tmp_path.iterdir()} == {"rho.csv", "rho.npz", "rho.png"}
@@ -39,8 +40,10 @@ def test_a_saved_policy_gives_the_moments_of_riccati(run, problems):
 
 def test_backward_and_killed_give_the_desirability(run, problems):
     solution = ocdsl.load(problems / "scalar_riccati.oc").solve("riccati")
-    answer = json.loads(run("scalar_riccati", "--backward", "--killed", "--json").stdout)
-    psi = np.interp(solution["x"][0], answer["axes"]["x"], answer["values"][0])
+    answer = json.loads(
+        run("scalar_riccati", "--backward", "--killed", "--option", "points=321", "--json").stdout
+    )
+    psi = CubicSpline(answer["axes"]["x"], answer["values"][0])(solution["x"][0])
     assert -np.log(psi) == pytest.approx(solution.objective, rel=2e-3)
 
 
