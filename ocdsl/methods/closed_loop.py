@@ -34,6 +34,7 @@ class Runs:
     u: Array
     least: Array  # of each state, over all paths and times
     greatest: Array
+    costs: Array  # of each path; inf where it breaks a constraint
     cost: float  # the objective
     error: float  # one standard error of that; the time step adds to it
     terms: Mapping[str, float]
@@ -41,8 +42,13 @@ class Runs:
     running_fraction: float  # of paths that had not stopped by the last time
 
 
-def simulate(model: Model, policy: Policy | None, runs: int, steps: int, seed: int) -> Runs:
-    """A policy of None holds each control as near zero as it may be. Raises Unfit for what it cannot run."""
+def simulate(
+    model: Model, policy: Policy | None, runs: int, steps: int, seed: int, *, quiet: bool = False
+) -> Runs:
+    """A policy of None holds each control as near zero as it may be; `quiet` leaves out Wiener noise.
+
+    Raises Unfit for what it cannot run.
+    """
     found = features(model)
     for feature in (f for f in _BEYOND if f in found):
         raise Unfit(found[feature][0], feature.value.format(found[feature][1]))
@@ -51,16 +57,22 @@ def simulate(model: Model, policy: Policy | None, runs: int, steps: int, seed: i
     duration = float(model.value(model.time.end - model.time.start))
     duration = duration if duration < math.inf else 12 / rate if rate > 0 else _LONG
     with np.errstate(all="ignore"):
-        result = _Simulation(model, policy, runs, seed).run(duration, steps)
+        result = _Simulation(model, policy, runs, seed, quiet).run(duration, steps)
         if model.endless and model.stop and result.running_fraction > 1e-3 and rate <= 0:
-            result = _Simulation(model, policy, runs, seed).run(10 * duration, 4 * steps)
+            result = _Simulation(model, policy, runs, seed, quiet).run(10 * duration, 4 * steps)
         if (
             not result.running_fraction
             and (needed := np.ptp(result.t)) < duration / 4
             and not model.time.discrete
         ):
-            result = _Simulation(model, policy, runs, seed).run(min(duration, 2 * needed) or duration, steps)
+            result = _Simulation(model, policy, runs, seed, quiet).run(
+                min(duration, 2 * needed) or duration, steps
+            )
     return result
+
+
+def control_bounds(model: Model) -> list[Array]:
+    return [flatten(model.value, [getattr(u.set, end) for u in model.controls]) for end in ("lower", "upper")]
 
 
 def draw(law: Distribution, at: Evaluator, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -99,12 +111,10 @@ def starts(model: Model, runs: int, rng: np.random.Generator) -> Array:
 
 
 class _Simulation:
-    def __init__(self, model: Model, policy: Policy | None, runs: int, seed: int) -> None:
+    def __init__(self, model: Model, policy: Policy | None, runs: int, seed: int, quiet: bool) -> None:
         self.model, self.runs, self.rng = model, runs, np.random.default_rng(seed)
-        rest = np.clip(
-            0,
-            *(flatten(model.value, [getattr(u.set, e) for u in model.controls]) for e in ("lower", "upper")),
-        )
+        self.volume = 0 if quiet else 1
+        rest = np.clip(0, *control_bounds(model))
         self.policy = policy or (lambda t, x: np.tile(rest, (runs, 1)))
         self.terms = model.objective.terms if model.objective else ()
         exprs, self.lifted = lift(
@@ -183,7 +193,8 @@ class _Simulation:
         if not model.time.discrete:
             for noise in model.noises:
                 at.bind(
-                    noise.symbol, dt**0.5 * draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape))
+                    noise.symbol,
+                    self.volume * dt**0.5 * draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape)),
                 )
             shaken = x + flatten(at, [state.dynamics[0].diffusion for state in model.states])
             trial = self._confined(shaken + dt * moved)
@@ -209,6 +220,8 @@ class _Simulation:
         at = model.at({s: values[chosen] for s, values in self.sums.items()})
         shares = [np.broadcast_to(_per_path(value, at), chosen.sum()) for value in self.values]
         total = sum(shares, np.zeros(chosen.sum()))
+        costs = np.full(self.runs, np.inf)
+        costs[kept] = total[kept[chosen]]
         finite = np.where(np.isfinite(x), x, x[:1]).reshape(-1, size(model.x))
         return Runs(
             t=t,
@@ -217,6 +230,7 @@ class _Simulation:
             u=u[:, chosen].mean(axis=1),
             least=finite.min(axis=0),
             greatest=finite.max(axis=0),
+            costs=costs,
             cost=float(total.mean()),
             error=float(total.std() / math.sqrt(max(1, len(total) - 1))),
             terms={term.label: float(share.mean()) for term, share in zip(self.terms, shares, strict=True)},

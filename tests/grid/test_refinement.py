@@ -57,7 +57,7 @@ def test_a_table_is_smooth_across_a_periodic_seam():
 
 
 def test_too_large_a_grid_is_refused_with_its_memory():
-    text = "param n = 3\ntime t in [0, 1]\nstate x[n] = 0\ncontrol u[n]\nx' = u\nminimize integral(u @ u + cos(x[1]))"
+    text = "param n = 3\ntime t in [0, 1]\nstate x[n] = 0\ncontrol u[n]\nx' = u\nminimize integral(u @ u)"
     with pytest.raises(ocdsl.ProblemError, match="GB"):
         ocdsl.parse(text).solve("hjb", points=2000)
     with pytest.raises(ocdsl.ProblemError, match=r"9 states needs about 10\^6 GB"):
@@ -85,3 +85,21 @@ def test_when_a_picked_grid_fails_the_next_method_runs(monkeypatch):
     assert solution.method == "path_integral" and "hjb: too coarse" in solution.reason
     with pytest.raises(ocdsl.SolveError):
         problem.solve("hjb")
+
+
+def test_a_far_reward_is_found_by_the_grid_and_never_hidden_by_the_sampler():
+    reward = "maximize final(6*exp(-4*(x + 3.5)^2) + 0.7*exp(-4*(x - 1)^2)) - integral(u^2/4)"
+    problem, y = ocdsl.parse(SCALAR.format("= 0.4", 0.05) + reward), np.linspace(-6, 3, 90_001)
+    exponents = (6 * np.exp(-4 * (y + 3.5) ** 2) + 0.7 * np.exp(-4 * (y - 1) ** 2)) / 0.025 - (
+        y - 0.4
+    ) ** 2 / 0.1
+    exact = 0.025 * (np.logaddexp.reduce(exponents) + np.log(1e-4 / np.sqrt(0.1 * np.pi)))
+    solution = problem.solve("hjb")
+    assert abs(solution.objective - exact) <= solution.error < 0.01
+    with pytest.raises(ocdsl.SolveError, match="a constant control does better"):
+        problem.solve("path_integral", seed=1, samples=100_000)
+
+
+def test_an_objective_of_zero_is_an_answer():
+    text = "time t in [0, 1]\nstate x = 0\ncontrol u\nx' = u\nminimize integral(x^2 + u^2)"
+    assert ocdsl.parse(text).solve("hjb").objective == pytest.approx(0, abs=1e-9)

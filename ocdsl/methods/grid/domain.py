@@ -6,6 +6,7 @@ from ocdsl.derive.probes import probes
 from ocdsl.derive.structure import cost, risk
 from ocdsl.methods.closed_loop import Policy, simulate, starts
 from ocdsl.methods.grid.lattice import End, Lattice
+from ocdsl.methods.scouting import best_constant
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import flatten, unflatten
@@ -41,6 +42,30 @@ def reach(model: Model, policy: Policy | None) -> Array:
     idle = np.where(box[0] != 0, abs(box[0]), 1)  # of a state that has not moved
     margin = np.where(width > 1e-9 * abs(box).max(axis=0), _MARGIN * width, idle)
     return np.asarray(box + np.outer([-1, 1], margin))
+
+
+def hull(*boxes: Array) -> Array:
+    return np.array([np.min([box[0] for box in boxes], axis=0), np.max([box[1] for box in boxes], axis=0)])
+
+
+def far_places(model: Model) -> Array:
+    """A box round the start and what a coarse policy might never find: a reward, or where to stop."""
+    first = starts(model, 400, np.random.default_rng(0))
+    box = np.array([first.min(axis=0), first.max(axis=0)])
+    if model.endless and model.stop:
+        rng, start = np.random.default_rng(0), first.mean(axis=0)
+        offsets = rng.standard_normal((20_000, len(start))) * 10 ** rng.uniform(-2, 3, (20_000, 1))
+        others = {s: values[0] for s, values in probes(model).items() if s not in model.x}
+        stops = model.at(others | unflatten(model.x, start + offsets))(model.stop.condition) != 0
+        if model.stop.condition.mentions("control") or not stops.any():
+            return reach(model, None)
+        distance = np.linalg.norm(offsets[stops], axis=1).min()
+        return hull(box, start + np.outer([-1.5, 1.5], np.full(len(start), distance)))
+    if not model.endless and (policy := best_constant(model)) is not None:
+        runs = simulate(model, policy, 16, 50, seed=0)
+        room = _MARGIN * (runs.greatest - runs.least)
+        return hull(box, np.array([runs.least - room, runs.greatest + room]))
+    return box
 
 
 def defined_part(model: Model, box: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, cost, features
 from ocdsl.methods.closed_loop import Runs, simulate, starts
-from ocdsl.methods.grid.domain import defined_part, lattice_over, limits, reach
+from ocdsl.methods.grid.domain import defined_part, far_places, hull, lattice_over, limits, reach
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.method import Run, option
 from ocdsl.model.errors import ProblemError
@@ -115,6 +115,8 @@ class _Refinement:
                 abs(levels[-1].objective), sum(abs(v) for v in runs.terms.values() if math.isfinite(v))
             )
             scale = min(scale, 100 * abs(levels[-1].objective)) or scale
+            # An objective of zero is measured against how much the value varies nearby.
+            scale = max(scale, 1e-6 * self._spread(levels[-1]))
             error = _remaining([each.objective for each in levels])
             finer = levels[-1].lattice.refined().size ** (1 / self.dimension)
             if points or error <= max(self.tol * scale - edge, edge) or finer > most:
@@ -132,9 +134,14 @@ class _Refinement:
             solution = replace(solution, notes=(*solution.notes, short))
         return solution
 
+    def _spread(self, level: _Level) -> float:
+        values = level.value.entries[0]
+        return float(np.median(abs(values[np.isfinite(values)]))) if np.isfinite(values).any() else 0.0
+
     def _placed(self, points: int) -> _Level:
         """On a coarse grid that holds the paths of its own policy, and is not much larger."""
-        box = reach(self.model, None)
+        landmarks = far_places(self.model)
+        box = hull(landmarks, *([] if self.model.endless and self.model.stop else [reach(self.model, None)]))
         for _ in range(8):
             level = self._solved(lattice_over(self.model, points, box))
             lattice = level.lattice
@@ -146,6 +153,7 @@ class _Refinement:
             box = np.array(
                 [np.minimum(wanted[0], held[0] + width / 4), np.maximum(wanted[1], held[1] - width / 4)]
             )
+            box = hull(box, landmarks)
             moved = lattice_over(self.model, points, box)
             if (abs(np.array([moved.lower, moved.upper]) - held) <= width / 8).all():
                 break
@@ -162,7 +170,10 @@ class _Refinement:
                 return level, change
             wider = self._solved(lattice)
             change = abs(wider.objective - level.objective) if wider.objective != level.objective else 0.0
-            if change <= self.tol * abs(wider.objective) / 4 or self.model.domains:
+            if (
+                change <= self.tol * max(abs(wider.objective), 1e-6 * self._spread(wider)) / 4
+                or self.model.domains
+            ):
                 break
             level = wider
         return level, 2 * change

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ocdsl.derive.structure import Feature, features
+from ocdsl.methods.closed_loop import simulate
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
 from ocdsl.methods.sampling.diffusion import diffusion
@@ -10,12 +11,14 @@ from ocdsl.methods.sampling.faults import why_undefined
 from ocdsl.methods.sampling.process import DT
 from ocdsl.methods.sampling.samplers import Setting, starts
 from ocdsl.methods.sampling.search import Search
+from ocdsl.methods.scouting import best_constant
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
+_MOST_SCOUTED = 1000  # states
 _MOST_STEPS, _MOST_SAMPLES = 10**6, 10**13
 
 
@@ -45,9 +48,27 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
         )
     if search.tail > max(search.goal, 2 * search.standard_error):
         raise SolveError("not converged", "the cost still changes as the horizon grows", solution)
+    _check_against_a_constant(model, solution, built.temperature)
     if short and options.tol:
         raise SolveError("not converged", short, solution)
     return solution
+
+
+def _check_against_a_constant(model: Model, solution: Solution, temperature: float) -> None:
+    """No policy costs less than the optimum. If one does, the paths have missed a far region that matters."""
+    if model.endless or size(model.x) > _MOST_SCOUTED or (policy := best_constant(model)) is None:
+        return
+    ceiling = solution.objective - 5 * solution.error - 0.05 * (abs(solution.objective) + temperature)
+    for runs, steps in ((16, 24), (1000, 400)):  # a glance, and then a proper look
+        found = simulate(model, policy, runs, steps, seed=0)
+        if found.violation_fraction or not found.cost + 5 * found.error * (runs > 16) < ceiling:
+            return
+    raise SolveError(
+        "weights collapsed",
+        "a constant control does better than the estimate, so the uncontrolled paths never reach the region "
+        "that matters",
+        solution,
+    )
 
 
 def _check_start(model: Model, seed: int) -> None:
