@@ -110,6 +110,19 @@ def test_backward(goal, exact):
     assert found.values[0] == pytest.approx(exact(found.axes["x"]), abs=1e-3, rel=1e-3)
 
 
+def test_backward_with_two_states():
+    text = "time t in [0, 1]\nstate x = 0, y = 0\nnoise W\ndx = y*dt\ndy = dW\nminimize final(x^2)"
+    found = follow(text, backward=True, points=41)
+    x, y = np.meshgrid(*found.axes.values(), indexing="ij")
+    exact = (x + y) ** 2 + 1 / 3
+    assert abs(found.values[0] - exact).sum() / exact.sum() <= found.error < 0.1
+
+
+def test_killing_at_a_wall_with_slits():
+    found = follow(STEERED + "\nrequire at(0.5, 2 < x < 3)", killed=True)
+    assert found.mass[-1] == pytest.approx(norm.cdf(2 * 2**0.5) - norm.cdf(2**0.5), rel=1e-3)
+
+
 def test_output(tmp_path):
     found = follow(LINE, points=41)
     for name in ("d.json", "d.csv", "d.npz"):

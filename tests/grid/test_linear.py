@@ -27,7 +27,7 @@ def agrees(solution, exact, most=3e-3):
 def on_line(text, lower, upper, points, times, end="open"):
     """J at (time, point), and the points."""
     lattice = Lattice(np.array([lower]), np.array([upper]), (points,), ((end, end),))
-    found = tables(linear_problem(ocdsl.parse(text).model), lattice, np.array(times), lambda: None)
+    found = tables(linear_problem(ocdsl.parse(text).model), lattice, np.array(times), points, lambda: None)
     return found.values, lattice.axes[0]
 
 
@@ -65,7 +65,7 @@ def test_exit_from_a_disc():
 
 def test_first_exit_does_not_underflow(problems):
     text = (problems / "first_exit.oc").read_text().replace("nu = 0.5", "nu = 0.001")
-    values, x = on_line(text, -1.1, 1.1, 20_001, [0.0])
+    values, x = on_line(text, -1.1, 1.1, 1251, [0.0])
     assert np.interp(0, x, values[0]) == pytest.approx(np.sqrt(2), rel=2e-3)  # ψ is about e^-1414
 
 
@@ -106,7 +106,7 @@ def test_a_cost_briefer_than_a_step_counts():
 
 def test_a_moving_wall():
     survives = norm.cdf(0) - np.exp(2) * norm.cdf(-2)
-    agrees(solve(LINE + "require x > t\nminimize integral(u^2/2)", points=65), -np.log(survives), 0.01)
+    agrees(solve(LINE + "require x > t\nminimize integral(u^2/2)", points=97), -np.log(survives), 0.01)
 
 
 def test_too_small_a_lambda_gives_no_figure():

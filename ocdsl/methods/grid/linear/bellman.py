@@ -38,7 +38,14 @@ def solve(model: Model, options: GridOptions, run: Run) -> Solution:
     tick = partial(run.progress, "solving the linear Bellman equation", 0, None)
     if diffusion.coldness < 0:
         _refuse_breakdown(diffusion, tick)
-    solution = solve_on_grids(model, options, run, partial(tables, problem, tick=tick))
+    steps: dict[str, int] = {}
+
+    def solver(lattice: Lattice, times: Array) -> Tables:
+        # A lattice that is only wider keeps the time step, so that what changes is the effect of the edges.
+        pairs = steps.setdefault(f"{lattice.spacing.prod():.9e}", int(lattice.cells.max()))
+        return tables(problem, lattice, times, pairs, tick)
+
+    solution = solve_on_grids(model, options, run, solver)
     _require_resolved(diffusion, solution)
     diagnostics = {**solution.diagnostics, "lambda": linearly_solvable(problem.model).temperature}
     notes = (*solution.notes, _TARGET_NOTE) if diffusion.targets else solution.notes
@@ -46,10 +53,14 @@ def solve(model: Model, options: GridOptions, run: Run) -> Solution:
 
 
 @np.errstate(all="ignore")
-def tables(problem: LinearProblem, lattice: Lattice, times: Array, tick: Callable[[], None]) -> Tables:
+def tables(
+    problem: LinearProblem, lattice: Lattice, times: Array, pairs: int, tick: Callable[[], None]
+) -> Tables:
     values, average = np.zeros((len(times), lattice.size)), None
     for share, diffusion in problem.mixture:
-        (fine, rate), (coarse, rough) = (_logs(diffusion, lattice, times, blur, tick) for blur in BLURS)
+        (fine, rate), (coarse, rough) = (
+            _logs(diffusion, lattice, times, pairs, blur, tick) for blur in BLURS
+        )
         values -= share * extrapolated(fine, coarse) / diffusion.coldness
         average = None if rate is None or rough is None else (2 * rate - rough) / diffusion.coldness
     values = np.where(np.isnan(values), np.inf, values)
@@ -65,11 +76,11 @@ def tables(problem: LinearProblem, lattice: Lattice, times: Array, tick: Callabl
 
 
 def _logs(
-    diffusion: Diffusion, lattice: Lattice, times: Array, blur: int, tick: Callable[[], None]
+    diffusion: Diffusion, lattice: Lattice, times: Array, pairs: int, blur: int, tick: Callable[[], None]
 ) -> tuple[Array, float | None]:
     """log ψ at each time, and its rate of decay if the cost is an average."""
     if not diffusion.model.endless:
-        return March(diffusion, lattice, blur, tick).backward(times), None
+        return March(diffusion, lattice, blur, tick, pairs).backward(times), None
     stride = _oversampling(diffusion)
     lattice = lattice.with_cells(stride * lattice.cells)
     rates = chain(diffusion, lattice, times[0], blur)

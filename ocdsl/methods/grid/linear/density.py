@@ -30,6 +30,7 @@ from ocdsl.results.tables import GridPolicy
 
 _SNAPSHOTS = 21
 _FIRST_CELLS, _MOST_CELLS, _MOST_POINTS = {1: 160, 2: 40}, {1: 2000, 2: 120}, {1: 20_001, 2: 501}
+_MOST_WIDENINGS = {1: 5, 2: 2}
 _TOL = 1e-3
 _EDGE = {1: 1e-6, 2: 1e-4}  # the share of the mass that an open end may hold
 # These change the best control, and not how paths move under a given one.
@@ -57,8 +58,9 @@ def density(
     """Raises Unfit for a problem that it cannot honour."""
     diffusion = _diffusion(model, killed, policy)
     count = size(model.x)
-    if points is not None and not 17 <= points <= _MOST_POINTS[count]:
-        raise ProblemError(f"points must be from 17 to {_MOST_POINTS[count]} for this problem, not {points}")
+    dear = 1 + (backward or not diffusion.steady)  # a wider grid, or a new matrix at every step
+    if points is not None and not 17 <= points <= (most := _MOST_POINTS[count] // dear):
+        raise ProblemError(f"points must be from 17 to {most} for this problem, not {points}")
     tick = functools.partial(progress, "following the density", 0, None)
     with np.errstate(all="ignore"):
         lattice = _placed(diffusion, tick)
@@ -69,7 +71,7 @@ def density(
             lattice = lattice.refined() if points is None else lattice.with_cells(points - 1)
             fine = solve(diffusion, lattice, tick)
             error = fine.distance(coarse) + fine.error
-            if points or error <= _TOL or lattice.cells.max() > _MOST_CELLS[count]:
+            if points or error <= _TOL or lattice.cells.max() > _MOST_CELLS[count] / dear**2:
                 return replace(fine, error=error)
             coarse = fine
 
@@ -218,7 +220,7 @@ def _backward(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]) 
     Its error is what the last widening changed.
     """
     wide, found = lattice, []
-    for widenings in range(5):
+    for widenings in range(_MOST_WIDENINGS[len(lattice.counts)]):
         wide = wide.widened(*limits(diffusion.model))
         whole = _kolmogorov(diffusion, wide, tick)
         offsets = np.round((lattice.lower - wide.lower) / lattice.spacing).astype(int)

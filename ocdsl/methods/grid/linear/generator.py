@@ -35,7 +35,9 @@ def chain(diffusion: Diffusion, lattice: Lattice, t: float, blur: float) -> Chai
     at = diffusion.at(t, lattice.points)
     inside = diffusion.inside(at)
     drift, covariance = flatten(at, diffusion.drifts), diffusion.covariance(at)
-    running = cell_mean(diffusion, lattice, diffusion.running, t)
+    running = (
+        cell_mean(diffusion, lattice, diffusion.running, t) if diffusion.coldness else np.zeros(lattice.size)
+    )
     if (faulty := inside & ~np.isfinite(drift.sum(axis=1) + covariance.sum(axis=(1, 2)) + running)).any():
         where = np.round(lattice.points[np.argmax(faulty)], 6).tolist()
         raise SolveError("undefined", f"the dynamics or the cost are undefined at {where}; give a `domain`")

@@ -69,9 +69,12 @@ class Step:
 
 
 class March:
-    def __init__(self, diffusion: Diffusion, lattice: Lattice, blur: int, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, diffusion: Diffusion, lattice: Lattice, blur: int, tick: Callable[[], None], pairs: int = 0
+    ) -> None:
         self.diffusion, self.lattice, self.blur, self.tick = diffusion, lattice, blur, tick
         self._start = int(np.argmin((abs(lattice.points - diffusion.start) / lattice.spacing).sum(axis=1)))
+        self._pairs = pairs or lattice.cells.max()  # of steps: refining the lattice refines time as well
         self._last: Step | None = None
 
     def backward(self, times: Array, final: Array | None = None) -> Array:
@@ -127,10 +130,9 @@ class March:
         )
 
     def _steps(self, begin: float, end: float) -> Iterator[Step]:
-        """Their number grows with the points, so that refining the lattice refines time as well."""
         first, last = self.diffusion.span
         share = max(abs(end - begin) / (last - first), _LEAST_SHARE)
-        pairs = math.ceil(self.lattice.cells.max() * share * (1 - 1e-9))
+        pairs = math.ceil(self._pairs * share * (1 - 1e-9))
         count = 2 * pairs // self.blur
         dt = abs(end - begin) / count
         if begin in self.diffusion.switches:
