@@ -30,7 +30,7 @@ from ocdsl.results.tables import GridPolicy
 
 _SNAPSHOTS = 21
 _FIRST_CELLS, _MOST_CELLS, _MOST_POINTS = {1: 160, 2: 40}, {1: 2000, 2: 120}, {1: 20_001, 2: 501}
-_MOST_WIDENINGS = {1: 5, 2: 2}
+_MOST_WIDENINGS = {1: 5, 2: 3}
 _TOL = 1e-3
 _EDGE = {1: 1e-6, 2: 1e-4}  # the share of the mass that an open end may hold
 # These change the best control, and not how paths move under a given one.
@@ -222,7 +222,7 @@ def _backward(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]) 
     wide, found = lattice, []
     for widenings in range(_MOST_WIDENINGS[len(lattice.counts)]):
         wide = wide.widened(*limits(diffusion.model))
-        whole = _kolmogorov(diffusion, wide, tick)
+        whole = _kolmogorov(diffusion, wide, int(lattice.cells.max()), tick)
         offsets = np.round((lattice.lower - wide.lower) / lattice.spacing).astype(int)
         window = [slice(first, first + count) for first, count in zip(offsets, lattice.counts, strict=True)]
         found.append(replace(whole, axes=_axes(diffusion.model, lattice), values=whole.values[:, *window]))
@@ -231,7 +231,7 @@ def _backward(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]) 
     return replace(found[-1], error=change)
 
 
-def _kolmogorov(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]) -> Density:
+def _kolmogorov(diffusion: Diffusion, lattice: Lattice, pairs: int, tick: Callable[[], None]) -> Density:
     model, t = diffusion.model, _times(diffusion)
     kind, floor = "desirability", 0.0
     finals: list[Array | None] = [None, None]
@@ -258,7 +258,7 @@ def _kolmogorov(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]
             kind = "return"
             finals = [_start(diffusion, lattice, blur) - np.log(_volumes(lattice)) for blur in BLURS]
     fine, coarse = (
-        March(diffusion, lattice, blur, tick).backward(t, final)
+        March(diffusion, lattice, blur, tick, pairs).backward(t, final)
         for blur, final in zip(BLURS, finals, strict=True)
     )
     values = floor + np.exp(extrapolated(fine, coarse))
