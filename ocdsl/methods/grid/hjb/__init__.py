@@ -12,20 +12,20 @@ if TYPE_CHECKING:
 
 def _fit(model: "Model") -> None:
     from ocdsl.methods.grid.hjb.equation import equation
+    from ocdsl.methods.grid.hjb.exits import refuse_noisy_walls
     from ocdsl.methods.grid.hjb.minimiser import minimiser
     from ocdsl.methods.grid.refinement import fit_grid
 
     fit_grid(model)
     minimiser(equation(model))
+    refuse_noisy_walls(equation(model))
 
 
 def _solve(model: "Model", options: GridOptions, run: Run) -> "Solution":
-    from functools import partial
-
-    from ocdsl.methods.grid.hjb.solve import solve_on
+    from ocdsl.methods.grid.hjb.solve import Solver
     from ocdsl.methods.grid.refinement import solve_on_grids
 
-    return solve_on_grids(model, options, run, partial(solve_on, model, options.threads, run.progress))
+    return solve_on_grids(model, options, run, Solver(model, options.threads, run.progress))
 
 
 HJB = Method("hjb", "continuous time with up to four states", GridOptions, _fit, _solve)

@@ -23,6 +23,7 @@ _HONOURED = (
     Feature.NO_CONTROL,
     Feature.BOUNDED_CONTROL,
     Feature.FINITE_CONTROL,
+    Feature.BOUNDED_STATE,
     Feature.PERIODIC,
     Feature.REFLECTING,
     Feature.RANDOM_START,
@@ -125,6 +126,8 @@ def _costs(model: Model) -> tuple[Expr, Expr, float]:
         raise Unfit(span, "the horizon is infinite and the cost depends on time, other than by one discount")
     if rates[0] and parts.average is not ZERO:
         raise Unfit(span, "the average is discounted")
+    if not (rates[0] or model.stop or parts.average is not ZERO):
+        raise Unfit(span, "the cost runs for ever, with no discount, average or `stop when`")
     return found[0][1], found[1][1], rates[0]
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ocdsl.lowering.kernel import Lowering, Scope
@@ -11,7 +11,7 @@ from ocdsl.methods.grid.hjb.minimiser import finite_ends, minimiser
 from ocdsl.methods.grid.hjb.stencil import Axis, differences, mixed
 from ocdsl.model.expr import Expr
 from ocdsl.model.graph import ZERO
-from ocdsl_codegen import BOOL, F64, I32, Argument, Value, clamp, maths, select
+from ocdsl_codegen import BOOL, F64, I32, Argument, Value, any_lane, clamp, maths, select
 
 _SCANNED = {1: 33, 2: 13, 3: 7}  # levels of each control, by the number of controls
 _HALVINGS = 14
@@ -75,7 +75,8 @@ class Hamiltonian:
             if equation.theta is not ZERO:
                 push = sum(at(a) * p for a, p in zip(equation.covariance[i], self._central, strict=True))
                 spread += abs(at(equation.theta) * push) * (axis.inverse / 2)
-            found.append(Jumps(spread + maths.maximum(-speed, 0), spread + maths.maximum(speed, 0)))
+            rates = (select(axis.on_wall(s), 0, spread + maths.maximum(speed * s, 0)) for s in (-1, 1))
+            found.append(Jumps(*rates))
         return found
 
     def stiffness(self, jumps: Sequence[Jumps]) -> Value:
@@ -96,10 +97,22 @@ class Hamiltonian:
             chosen = self.choice(row)
             stops = self._at(chosen)(equation.stop, BOOL)
             stopping.value = select(stops, row, stopping.value)
-            for real in self._candidates(chosen):
-                controls = chosen | dict(zip((c.symbol for c in equation.real), real, strict=True))
+            symbols = [control.symbol for control in equation.real]
+            candidates = [chosen | dict(zip(symbols, real, strict=True)) for real in self._candidates(chosen)]
+            for controls in itertools.chain(candidates, self._sliding(candidates)):
                 best.offer(select(stops, math.inf, self.worth(controls)), controls)
         return best.least.value, best.where(), stopping.value
+
+    def _sliding(self, candidates: Sequence[dict[Expr, Value]]) -> Iterator[dict[Expr, Value]]:
+        """Mixes of two candidates that move along a wall, each inside a branch that only walls take."""
+        real = [control.symbol for control in self._equation.real]
+        for axis, rate in zip(self._axes, self._equation.drift, strict=True):
+            if "wall" in axis.ends and not rate.symbols.isdisjoint(real):
+                with self._k.when(any_lane(axis.on_wall(-1) | axis.on_wall(1))):
+                    for a, b in itertools.combinations(candidates, 2):
+                        first, second = self._at(a)(rate), self._at(b)(rate)
+                        share = clamp(first / (first - second), 0, 1)
+                        yield a | {u: a[u] + share * (b[u] - a[u]) for u in real}
 
     def choice(self, row: Value) -> dict[Expr, Value]:
         finite = self._equation.finite

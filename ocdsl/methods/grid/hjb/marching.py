@@ -14,6 +14,8 @@ from ocdsl.model.graph import ZERO
 from ocdsl.results.solution import SolveError
 
 _COURANT, _UNSTABLE = 0.9, 1.1
+# Work is counted in steps of one point.
+_MOST_WORK, _LAUNCH, _REVIEW = 1e10, 5000, 5000
 _SHORTEST = 1e-13  # as a share of the horizon
 
 
@@ -26,11 +28,15 @@ def march(scheme: Scheme, times: Array, progress: Progress) -> Tables:
     current = scheme.terminal(end)
     if not np.isfinite(current).all():
         raise SolveError("not finite", "the final cost is not finite all over the grid; give it a `domain`")
+    # Extrapolation alone can feed on itself, where a strong control leaves the grid.
+    allowance = 4 * np.ptp(current) / len(times)
     work = [np.empty_like(current) for _ in range(2)]
     # Where nothing moves, the steps still shrink with the grid, so that refining it shows their error.
     longest = length = horizon / max(scheme.counts)
+    steps, cost_of_step = 0, scheme.size + _LAUNCH
     for snapshot in reversed(range(len(times))):
         scheme.filter(current)
+        scheme.floor(current.min() - allowance)
         while (left := now - times[snapshot]) > _SHORTEST * horizon:
             length = left / math.ceil(left / length)
             rate = _runge_kutta(scheme, current, now, length / 2, work)
@@ -39,6 +45,9 @@ def march(scheme: Scheme, times: Array, progress: Progress) -> Tables:
             length = min(longest, 2 * _COURANT / rate) if rate else longest
             if length < _SHORTEST * horizon:
                 raise _unbounded(scheme, now)
+            steps += 1
+            if steps % _REVIEW == 0 and (steps + (now - times[0]) / length) * cost_of_step > _MOST_WORK:
+                raise _stiff(scheme, now, length)
             progress("stepping back", end - now, horizon)
         if not np.isfinite(current).all():
             raise _unbounded(scheme, now)
@@ -67,4 +76,13 @@ def _unbounded(scheme: Scheme, now: float) -> SolveError:
         "not finite",
         f"the value is not finite near time {now:.4g}: the cost has no lower bound, or the model is "
         "undefined on part of the grid, which a `domain` can leave out",
+    )
+
+
+def _stiff(scheme: Scheme, now: float, length: float) -> SolveError:
+    shape = " × ".join(map(str, scheme.counts))
+    return SolveError(
+        "too much work",
+        f"near time {now:.4g}, a grid of {shape} points is stable only with steps of {length:.1e}; "
+        "give fewer `points`, bound the controls, or shorten the horizon",
     )

@@ -43,11 +43,20 @@ def minimiser(equation: Equation) -> Minimiser:
         if degree(hamiltonian, [control.symbol]) == 1 and len(finite_ends(equation, control)) < 2:
             reason = f"control '{control.of.name}' is unbounded and enters linearly, so no value is best"
             raise Unfit(control.of.span, reason)
+        _refuse_concave(equation, control, hamiltonian)
     candidates = _candidates(equation, hamiltonian)
     if candidates is None and len(equation.real) > _MOST_SEARCHED:
         reason = f"more than {_MOST_SEARCHED} real controls would have to be searched at every point"
         raise Unfit(equation.real[0].of.span, reason)
     return Minimiser(p, second, candidates)
+
+
+def _refuse_concave(equation: Equation, control: Control, hamiltonian: Expr) -> None:
+    if len(finite_ends(equation, control)) < 2:
+        bend = partial(partial(hamiltonian, control.symbol), control.symbol)
+        if bend.constant and equation.model.value(bend) < 0:
+            reason = f"control '{control.of.name}' is unbounded, and the cost falls without limit as it grows"
+            raise Unfit(control.of.span, reason)
 
 
 def finite_ends(equation: Equation, control: Control) -> list[Expr]:

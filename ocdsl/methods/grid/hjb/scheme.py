@@ -1,7 +1,6 @@
 """The scheme on one lattice: a compiled kernel that passes over all its points."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from ocdsl.model.graph import ZERO
 from ocdsl_codegen import F64, I32, Compiled, Kernel, compile_kernel, lane_min, maths, select, vector_lanes
 
 _POINTS_A_TASK = 16384
-_FILTER = 4.0
+_FILTER, _UNFILTERED = 4.0, 1e300
 
 
 class Report(NamedTuple):
@@ -32,18 +31,21 @@ class Report(NamedTuple):
 
 
 class Scheme:
-    def __init__(
-        self, equation: Equation, lattice: Lattice, ends: Sequence[Sequence[str]], threads: int | None
-    ) -> None:
-        self.equation, self.lattice, self.ends, self._threads = equation, lattice, ends, threads
+    """`tolls` are, for each axis, the cost of a unit of distance that a wall has to hold back."""
+
+    def __init__(self, equation: Equation, lattice: Lattice, tolls: Array, threads: int | None) -> None:
+        self.equation, self.lattice, self._threads = equation, lattice, threads
+        # With no end to the horizon, a path that could leave the grid might never pay again.
+        edge = "reflecting" if equation.model.endless else "open"
+        ends = tuple(tuple(edge if end == "open" else end for end in pair) for pair in lattice.ends)
         self.counts = tuple(map(int, lattice.counts))
         self.size = math.prod(self.counts)
         self.cuts = cuts(equation, lattice)
-        compiled, lowering = _compiled(equation, tuple(map(tuple, ends)))
+        compiled, lowering = _compiled(equation, ends)
         self._tasks = math.ceil(self.size / _POINTS_A_TASK)
         self._fastest = np.zeros(self._tasks)
         self._report = np.zeros((3 + 2 * len(ends) + len(equation.controls), self.size))
-        self._axes = np.column_stack([lattice.lower, lattice.spacing, np.full(len(ends), np.inf)])
+        self._axes = np.column_stack([lattice.lower, lattice.spacing, 0 * tolls, tolls, 0 * tolls - np.inf])
         fixed: dict[str, Any] = {
             **lowering.arguments(equation.model.value, equation.model.value),
             "blocks": math.ceil(self.size / self._tasks / lowering.kernel.lanes),
@@ -65,12 +67,16 @@ class Scheme:
         values = equation.model.at({**place, equation.model.time.symbol: time})(equation.terminal)
         return np.array(np.broadcast_to(values, self.size))
 
-    def filter(self, values: Array) -> None:
-        """Keeps the slopes within O(√h) of those of the first-order scheme, on the scale of these values."""
+    def filter(self, values: Array, strength: float = 1) -> None:
+        """Keeps the slopes within O(√h) of the first-order ones, on the scale of these values."""
         table = values.reshape(self.counts)
         for number, count in enumerate(self.counts):
             steepest = np.abs(np.diff(table, axis=number)).max()
-            self._axes[number, 2] = _FILTER * steepest / math.sqrt(count) or np.inf
+            self._axes[number, 2] = (_FILTER * steepest / math.sqrt(count) or _UNFILTERED) * strength
+
+    def floor(self, least: float) -> None:
+        """Nothing past an open end is taken to be lower than this."""
+        self._axes[:, 4] = least
 
     def step(self, values: Array, time: float, length: float, out: Array, base: Array, kept: float) -> float:
         """An Euler step back in time, mixed with the share `kept` of `base`. Gives the greatest rate of
@@ -121,7 +127,13 @@ def _compiled(equation: Equation, ends: tuple[tuple[str, ...], ...]) -> tuple[Co
             stops = (obstacle - values[point]) * stiffness <= least - equation.discount * obstacle
             stops = (stopping >= 0) & (stops | least.eq(math.inf))
             controls |= {u: select(stops, v, controls[u]) for u, v in hamiltonian.choice(stopping).items()}
-            rows = [least, obstacle, stiffness, *(r for pair in jumps for r in pair), *controls.values()]
+            rows = [
+                least,
+                obstacle,
+                stiffness,
+                *(r for pair in jumps for r in pair),
+                *(controls[u] for u in equation.controls),
+            ]
             for row, entry in enumerate(rows):
                 report[select(inside, values.size * row + number, -1)] = entry
     k.output("fastest", F64)[k.task] = -lane_min(-fastest.value)

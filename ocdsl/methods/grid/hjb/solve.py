@@ -1,6 +1,9 @@
-"""The HJB equation on one lattice."""
+"""The HJB equation of one model, on one lattice after another."""
+
+import numpy as np
 
 from ocdsl.methods.grid.hjb.equation import equation
+from ocdsl.methods.grid.hjb.exits import continue_controls
 from ocdsl.methods.grid.hjb.marching import march
 from ocdsl.methods.grid.hjb.scheme import Scheme
 from ocdsl.methods.grid.lattice import Lattice
@@ -9,12 +12,48 @@ from ocdsl.methods.method import Progress
 from ocdsl.model.expr import Array
 from ocdsl.model.model import Model
 
+_COARSE = 16
 
-def solve_on(model: Model, threads: int | None, progress: Progress, lattice: Lattice, times: Array) -> Tables:
-    if not model.endless:
-        return march(Scheme(equation(model), lattice, lattice.ends, threads), times, progress)
-    from ocdsl.methods.grid.hjb.stationary import settle  # SciPy is slow to import
 
-    # With no end to the horizon, a path that could leave the grid might never pay again.
-    ends = [[end if end == "periodic" else "reflecting" for end in pair] for pair in lattice.ends]
-    return settle(Scheme(equation(model), lattice, ends, threads), times, progress)
+class Solver:
+    def __init__(self, model: Model, threads: int | None, progress: Progress) -> None:
+        self._equation, self._threads, self._progress = equation(model), threads, progress
+        self._last: tuple[Lattice, Array] | None = None
+
+    def __call__(self, lattice: Lattice, times: Array) -> Tables:
+        tables = self._solved(lattice, times, self._tolls(lattice, times))
+        continue_controls(self._equation, lattice, tables.controls)
+        self._last = lattice, tables.values[0].copy()
+        return tables
+
+    def _solved(self, lattice: Lattice, times: Array, tolls: Array) -> Tables:
+        scheme = Scheme(self._equation, lattice, tolls, self._threads)
+        if not self._equation.model.endless:
+            return march(scheme, times, self._progress)
+        from ocdsl.methods.grid.hjb.stationary import settle  # SciPy is slow to import
+
+        return settle(scheme, self._guess(lattice), times, self._progress)
+
+    def _tolls(self, lattice: Lattice, times: Array) -> Array:
+        """A toll above the bound's multiplier enforces it exactly. These grow without limit as the grid is
+        refined, from the scale of the values when the walls are free."""
+        free = np.zeros(len(lattice.counts))
+        if not any("wall" in pair for pair in lattice.ends):
+            return free
+        values = self._solved(lattice.with_cells(np.minimum(lattice.cells, _COARSE)), times, free).values
+        scale = (np.ptp(values) or np.abs(values).max() or 1) if np.isfinite(values).all() else 1
+        tolls: Array = scale * np.sqrt(lattice.cells) / (lattice.upper - lattice.lower)
+        return tolls
+
+    def _guess(self, lattice: Lattice) -> Array | None:
+        """The last values, if they are of the same box."""
+        from scipy.ndimage import map_coordinates
+
+        if self._last is None or not np.isfinite(self._last[1]).all():
+            return None
+        old, values = self._last
+        if (old.lower != lattice.lower).any() or (old.upper != lattice.upper).any():
+            return None
+        places = ((lattice.points - old.lower) / old.spacing).T
+        guess: Array = map_coordinates(values, places, order=1, mode="grid-wrap")
+        return guess

@@ -16,7 +16,8 @@ class Axis:
     def __init__(self, k: Kernel, number: int, ends: Sequence[str], position: Value, count: Value) -> None:
         self.ends, self.position, self.last = ends, position, count - 1
         self.stride = k.input(f"stride {number}", I32)[0]
-        lower, spacing, self.filter = (k.input(f"axis {number}", F64)[place] for place in range(3))
+        table = k.input(f"axis {number}", F64)
+        lower, spacing, self.filter, self.toll, self.floor = (table[place] for place in range(5))
         self.spacing, self.inverse = spacing, 1 / spacing
         self.coordinate = lower + position.astype(F64) * spacing
 
@@ -27,6 +28,9 @@ class Axis:
         beyond = {"periodic": to - (self.last + 1) * (1 if shift > 0 else -1), "reflecting": edge * 2 - to}
         landing = select(to > edge if shift > 0 else to < edge, beyond.get(end, edge), to)
         return (landing - self.position) * self.stride
+
+    def on_wall(self, side: int) -> Value:
+        return self.near_edge(side) if self.ends[side > 0] == "wall" else self.position < 0
 
     def near_edge(self, side: int, depth: int = 0) -> Value:
         """Whether the point is this close to an end past which the value is extrapolated."""
@@ -58,14 +62,20 @@ def differences(values: Argument, point: Value, axis: Axis, number: int, cut: Cu
     (down, cut_below), (up, cut_above) = (cut(number, side, v[side] - v[0]) for side in (-1, 1))
     below, above = v[-2] - 2 * v[-1] + v[0], v[2] - 2 * v[1] + v[0]
     first, last = axis.near_edge(-1), axis.near_edge(1)
-    # Only a convex bend is carried past an edge: a concave one would reward leaving without limit.
-    bend = select(first, maths.maximum(above, 0), select(last, maths.maximum(below, 0), up + down))
-    down, up = select(first, bend - up, down), select(last, bend - down, up)
-    below, above = select(axis.near_edge(-1, 1), bend, below), select(axis.near_edge(1, 1), bend, above)
+    curvature = select(first, above, select(last, below, up + down))
+    # Slopes carry only a convex bend past an edge: a concave one would reward leaving without limit.
+    bend = select(first | last, maths.maximum(curvature, 0), curvature)
+    deepest = maths.minimum(axis.floor - v[0], 0)
+    beyond = maths.maximum(bend - select(first, up, down), deepest)
+    down, up = select(first, beyond, down), select(last, beyond, up)
+    below = select(axis.near_edge(-1, 1), maths.maximum(bend, 0), below)
+    above = select(axis.near_edge(1, 1), maths.maximum(bend, 0), above)
     behind = select(cut_below > 0, 0, _correction(bend, below, axis.filter)) - down
     ahead = up - select(cut_above > 0, 0, _correction(bend, above, axis.filter))
     scale = axis.inverse
-    return Differences(behind * scale, ahead * scale, bend * (scale * scale), (cut_below, cut_above))
+    behind = select(axis.on_wall(-1), -axis.toll, behind * scale)
+    ahead = select(axis.on_wall(1), axis.toll, ahead * scale)
+    return Differences(behind, ahead, curvature * (scale * scale), (cut_below, cut_above))
 
 
 def _correction(here: Value, there: Value, most: Value) -> Value:
