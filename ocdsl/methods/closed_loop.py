@@ -247,9 +247,14 @@ def _per_path(value: Expr, at: Evaluator) -> Array:
         if f.op == "variance":
             at.bind(stand_ins[f], (costs - costs.mean()) ** 2)
             continue
-        theta = float(np.ravel(at(f.args[0]))[0])
-        top = (theta * costs).max()
-        weights = np.exp(theta * costs - top)
-        share = (top + np.log(weights.mean()) + weights / weights.mean() - 1) / theta
-        at.bind(stand_ins[f], share if theta else costs)
+        at.bind(stand_ins[f], risk_shares(float(np.ravel(at(f.args[0]))[0]), costs))
     return at(substitute(value, stand_ins))
+
+
+def risk_shares(theta: float, costs: Array) -> Array:
+    """Numbers whose mean is (1/θ) log E exp(θ·cost), and whose spread gives its error."""
+    if not theta:
+        return costs
+    top = (theta * costs).max()
+    weights = np.exp(theta * costs - top)
+    return np.asarray((top + np.log(weights.mean()) + weights / weights.mean() - 1) / theta)

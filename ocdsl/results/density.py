@@ -15,7 +15,7 @@ import numpy as np
 
 from ocdsl.model.expr import Array
 from ocdsl.results.files import destination, plain, write_atomically
-from ocdsl.results.plots import _panels, _written
+from ocdsl.results.plots import panels, written
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -124,7 +124,7 @@ class Density:
         names, axes = list(self.axes), list(self.axes.values())
         order = np.arange(len(self.t))[:: -1 if self.backward else 1]
         shown = order[np.linspace(0, len(order) - 1, 5).round().astype(int)[1:]]  # the first may be a spike
-        figure = _panels(1 if len(names) == 1 else len(shown), names[0], shown=path is None)
+        figure = panels(1 if len(names) == 1 else len(shown), names[0], shown=path is None)
         for k, row in enumerate(shown):
             label = f"t = {self.t[row]:g}"
             if len(names) == 1:
@@ -134,4 +134,4 @@ class Density:
                 figure.axes[k].pcolormesh(axes[0], axes[1], self.values[row].T, rasterized=True)
                 figure.axes[k].set(title=label, ylabel=names[1])
         figure.suptitle(KINDS[self.kind], fontsize="small", wrap=True)
-        return _written(figure, path)
+        return written(figure, path)

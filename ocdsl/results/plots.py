@@ -22,12 +22,12 @@ _MOST_PANELS, _MOST_LINES, _MOST_LABELS = 24, 50, 8
 def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
     """One panel a state or control."""
     names = list(solution.trajectory)[:_MOST_PANELS]
-    figure = _panels(len(names), "time", shown=path is None)
+    figure = panels(len(names), "time", shown=path is None)
     for axes, name in zip(figure.axes, names, strict=True):
         _draw(axes, solution, name)
     status = "" if solution.status == "solved" else f" ({solution.status})"
     figure.suptitle(f"{solution.method}: objective {solution.objective:.7g} ± {solution.error:.1g}{status}")
-    return _written(figure, path)
+    return written(figure, path)
 
 
 def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
@@ -39,7 +39,7 @@ def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
         label = ", ".join(f"{name} = {np.round(row.params[name], 6)}" for name in others)
         lines.setdefault(label, []).append(row)
     names = list(dict.fromkeys(["objective", *(n for row in sweep for n in row.figures() if n != "error")]))
-    figure = _panels(min(len(names), _MOST_PANELS), last if scalar else f"which {last}", shown=path is None)
+    figure = panels(min(len(names), _MOST_PANELS), last if scalar else f"which {last}", shown=path is None)
     for axes, name in zip(figure.axes, names, strict=False):
         for label, rows in lines.items():
             x = [float(row.params[last]) if scalar else k + 1 for k, row in enumerate(rows)]
@@ -48,10 +48,10 @@ def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
         axes.set_ylabel(name, parse_math=False)
     if 1 < len(lines) <= _MOST_LABELS:
         figure.axes[0].legend(frameon=False, fontsize="small")
-    return _written(figure, path)
+    return written(figure, path)
 
 
-def _panels(count: int, label: str, *, shown: bool) -> "Figure":
+def panels(count: int, label: str, *, shown: bool) -> "Figure":
     """A figure that is to be shown must be pyplot's."""
     columns = math.ceil(count / 4) if count <= 8 else 3
     rows = math.ceil(count / max(1, columns))
@@ -72,7 +72,7 @@ def _panels(count: int, label: str, *, shown: bool) -> "Figure":
     return figure
 
 
-def _written(figure: "Figure", path: str | PathLike[str] | None) -> "Figure":
+def written(figure: "Figure", path: str | PathLike[str] | None) -> "Figure":
     if path is not None:
         target = destination(path, SUFFIXES)
         write_atomically(target, lambda file: figure.savefig(file, format=target.suffix[1:].lower(), dpi=150))

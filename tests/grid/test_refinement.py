@@ -103,3 +103,12 @@ def test_a_far_reward_is_found_by_the_grid_and_never_hidden_by_the_sampler():
 def test_an_objective_of_zero_is_an_answer():
     text = "time t in [0, 1]\nstate x = 0\ncontrol u\nx' = u\nminimize integral(x^2 + u^2)"
     assert ocdsl.parse(text).solve("hjb").objective == pytest.approx(0, abs=1e-9)
+
+
+def test_risk_is_taken_over_a_random_start_too():
+    text = (
+        SCALAR.format("~ normal(1, 0.3)", 1) + "minimize risk_sensitive(0.3, integral(u^2/2) + final(x^2/2))"
+    )
+    problem = ocdsl.parse(text)
+    solution = problem.solve("hjb")
+    assert abs(solution.objective - problem.solve("riccati").objective) <= solution.error < 1e-3

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ocdsl.derive.structure import Feature, Unfit, cost, features
-from ocdsl.methods.closed_loop import Runs, simulate, starts
+from ocdsl.derive.structure import Feature, Unfit, cost, features, risk
+from ocdsl.methods.closed_loop import Runs, risk_shares, simulate, starts
 from ocdsl.methods.grid.domain import defined_part, far_places, hull, lattice_over, limits, reach
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.method import Run, option
@@ -82,11 +82,16 @@ class _Refinement:
     def __init__(self, model: Model, options: GridOptions, run: Run, solver: Solver) -> None:
         self.model, self.options, self.run, self.solver = model, options, run, solver
         self.dimension, self.tol = size(model.x), options.tol or _USUAL_TOL
+        attitude = risk(model)
+        self.theta, self.parts = (
+            attitude.theta if attitude else 0.0,
+            cost(attitude.model if attitude else model),
+        )
         random = Feature.RANDOM_START in features(model)
         self.starts = _even_starts(model) if random else starts(model, 1, np.random.default_rng(0))
         self.t0 = float(model.value(model.time.start))
         end = self.t0 if model.endless else float(model.value(model.time.end))
-        marks = [float(model.value(time)) for time in cost(model).waypoints]
+        marks = [float(model.value(time)) for time in self.parts.waypoints]
         self.times = np.union1d(np.linspace(self.t0, end, _SNAPSHOTS), [t for t in marks if t <= end])
         self.sampling_error = 0.0
         if options.points:
@@ -188,7 +193,7 @@ class _Refinement:
             GridValue(*box, tables.values),
             GridPolicy(*box, np.nan_to_num(tables.controls), blends),
         )
-        t, parts = np.full(len(self.starts), self.t0), cost(model)
+        t, parts = np.full(len(self.starts), self.t0), self.parts
         discount = discounted(
             model, parts.terminal if model.endless and parts.running is ZERO else parts.running
         )
@@ -201,6 +206,8 @@ class _Refinement:
         costs = costs + model.at({model.time.symbol: t, **unflatten(model.x, self.starts)})(
             parts.initial + parts.constant
         )
+        if self.theta and len(costs) > 1:  # each start's share in (1/θ) log E exp(θ·cost)
+            costs = risk_shares(self.theta, costs)
         self.sampling_error = (
             2 * float(costs.reshape(_SCRAMBLES, -1).mean(axis=1).std()) if costs.size > 1 else 0.0
         )
