@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from ocdsl.lowering.kernel import Lowering, Scope
@@ -15,6 +16,7 @@ from ocdsl_codegen import BOOL, F64, I32, Argument, Value, any_lane, clamp, math
 
 _SCANNED = {1: 33, 2: 13, 3: 7}  # levels of each control, by the number of controls
 _HALVINGS = 14
+_MOST_MIXED = 9
 _FARTHEST = 1e6  # of a searched control that has no bound
 
 
@@ -104,11 +106,14 @@ class Hamiltonian:
         return best.least.value, best.where(), stopping.value
 
     def _sliding(self, candidates: Sequence[dict[Expr, Value]]) -> Iterator[dict[Expr, Value]]:
-        """Mixes of two candidates that move along a wall, each inside a branch that only walls take."""
+        """Mixes of two candidates that hold one state still. Walls need them, in a branch that only they
+        take. So does policy iteration, which would otherwise cycle round a minimum."""
+        everywhere = self._equation.model.endless and len(candidates) <= _MOST_MIXED
         real = [control.symbol for control in self._equation.real]
         for axis, rate in zip(self._axes, self._equation.drift, strict=True):
-            if "wall" in axis.ends and not rate.symbols.isdisjoint(real):
-                with self._k.when(any_lane(axis.on_wall(-1) | axis.on_wall(1))):
+            if (everywhere or "wall" in axis.ends) and not rate.symbols.isdisjoint(real):
+                walled = any_lane(axis.on_wall(-1) | axis.on_wall(1))
+                with nullcontext() if everywhere else self._k.when(walled):
                     for a, b in itertools.combinations(candidates, 2):
                         first, second = self._at(a)(rate), self._at(b)(rate)
                         share = clamp(first / (first - second), 0, 1)

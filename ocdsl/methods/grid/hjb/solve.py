@@ -19,6 +19,7 @@ class Solver:
     def __init__(self, model: Model, threads: int | None, progress: Progress) -> None:
         self._equation, self._threads, self._progress = equation(model), threads, progress
         self._last: tuple[Lattice, Array] | None = None
+        self._toll = np.full(len(self._equation.states), np.inf)
 
     def __call__(self, lattice: Lattice, times: Array) -> Tables:
         tables = self._solved(lattice, times, self._tolls(lattice, times))
@@ -42,8 +43,9 @@ class Solver:
             return free
         values = self._solved(lattice.with_cells(np.minimum(lattice.cells, _COARSE)), times, free).values
         scale = (np.ptp(values) or np.abs(values).max() or 1) if np.isfinite(values).all() else 1
-        tolls: Array = scale * np.sqrt(lattice.cells) / (lattice.upper - lattice.lower)
-        return tolls
+        # A wider grid has steeper values far away, which must not change the answer.
+        self._toll = np.minimum(self._toll, scale / np.sqrt(lattice.upper - lattice.lower))
+        return np.asarray(self._toll / np.sqrt(lattice.spacing))
 
     def _guess(self, lattice: Lattice) -> Array | None:
         """The last values, if they are of the same box."""

@@ -19,6 +19,7 @@ from ocdsl.model.expr import Array
 from ocdsl.results.solution import SolveError
 
 _MOST_STEPS = 300
+_UNDAMPED = 100  # steps, after which the policy is taken to be cycling
 _PATIENCE = 12  # corrections that may pass without a smaller change
 # Changes, as shares of the values.
 _ROUGHLY, _SETTLED, _STALLED = 1e-3, 1e-6, 1e-3
@@ -97,7 +98,7 @@ class _Iteration:
         if scheme.equation.average:
             level = float((values + change).min())
             self.average, change = self.average + level * inertia, change - level
-        if correcting:
+        if correcting or self._count > _UNDAMPED:
             change = _DAMPING * change / np.maximum(1, _shares(change, values) / _TRUSTED)
         self.values = values + change
         size, grown = float(_shares(change, self.values).mean()), self._length == self._longest
