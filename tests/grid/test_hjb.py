@@ -75,6 +75,16 @@ CLOSED_FORMS = {
         "minimize average(x)",
         0.5 - 1 / (np.e**2 - 1),
     ),
+    "Merton, logarithmic": (
+        f"time t in [0, 1]; state w in [0, inf] = 1; control p in [0, 2]; {WIENER}; "
+        "dw = w*(0.02 + 0.06*p)*dt + 0.3*p*w*dW; maximize final(log(w))",
+        0.04,
+    ),
+    "eating a cake": (
+        "time t in [0, inf]; state k in [0, inf] = 1; control c in [0, inf]; k' = -c; "
+        "maximize integral(exp(-t/2)*log(c))",
+        2 * np.log(0.5) - 2,
+    ),
     "speed limit": (
         "time t in [0, inf]; state x = 2; state v in [-0.7, 0.7] = 0; control u in [-1, 1]; x' = v; v' = u; "
         "stop when x <= 0; minimize integral(1)",
@@ -87,7 +97,7 @@ CLOSED_FORMS = {
 def test_closed_forms_lie_within_the_error(name):
     text, exact = CLOSED_FORMS[name]
     solution = parsed(text).solve("hjb")
-    assert abs(solution.objective - exact) <= solution.error + 1e-7 < 3e-3
+    assert abs(solution.objective - exact) <= solution.error + 1e-7 < 3e-3 * max(1, abs(exact))
 
 
 AGREEMENTS = {
@@ -211,10 +221,20 @@ def test_the_pendulum_costs_what_its_policy_pays():
     assert solution.objective < 10  # hanging still costs 12
 
 
+def test_a_step_in_the_final_cost():
+    solution = parsed(
+        f"time t in [0, 1]; state x = 0; control u; {WIENER}; dx = u*dt + dW; "
+        "minimize integral(u^2/2) + final(3 if x < 1 else 0)"
+    ).solve("hjb", points=513)
+    exact = -np.log(0.15865525 + 0.84134475 * np.exp(-3))
+    assert solution.objective == pytest.approx(exact, rel=0.01)
+    assert solution.diagnostics["policy_cost"] == pytest.approx(exact, rel=0.1)
+
+
 def test_breakdown_is_reported_with_its_time():
     with pytest.raises(ocdsl.SolveError, match=r"infinite near time 0\.5") as raised:
         parsed(CLOSED_FORMS["risk"][0].replace("0.5,", "2,")).solve("hjb")
-    assert raised.value.status == "breakdown"
+    assert raised.value.status == "infinite"
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,10 @@ class Hamiltonian:
     def worth(self, controls: Mapping[Expr, Value]) -> Value:
         equation, at = self._equation, self._at(controls)
         total = at(equation.running)
+        if inside := {
+            x: a.off_wall() for x, a in zip(equation.states, self._axes, strict=True) if "wall" in a.ends
+        }:
+            total = select(abs(total) < math.inf, total, self._at({**controls, **inside})(equation.running))
         for rate, found in zip(equation.drift, self._found, strict=True):
             total += at(rate) * select(at(rate) > 0, found.ahead, found.behind)
         for (i, j), second in self._second.items():

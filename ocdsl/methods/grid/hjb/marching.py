@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ocdsl.derive.structure import cost
+from ocdsl.methods.grid.hjb.equation import Equation
 from ocdsl.methods.grid.hjb.scheme import Scheme
 from ocdsl.methods.grid.refinement import Tables
 from ocdsl.methods.method import Progress
@@ -15,7 +16,7 @@ from ocdsl.results.solution import SolveError
 
 _COURANT, _UNSTABLE = 0.9, 1.1
 # Work is counted in steps of one point.
-_MOST_WORK, _LAUNCH, _REVIEW = 1e10, 5000, 5000
+_MOST_WORK, _LAUNCH, _REVIEW = 2e9, 15_000, 5000
 _SHORTEST = 1e-13  # as a share of the horizon
 
 
@@ -42,7 +43,8 @@ def march(scheme: Scheme, times: Array, progress: Progress) -> Tables:
             rate = _runge_kutta(scheme, current, now, length / 2, work)
             if rate * length / 2 <= _UNSTABLE:
                 now, current, work[1] = now - length, work[1], current
-            length = min(longest, 2 * _COURANT / rate) if rate else longest
+            # The rate of an unstable step can be far too high.
+            length = max(length / 10, min(longest, 2 * _COURANT / rate) if rate else longest)
             if length < _SHORTEST * horizon:
                 raise _unbounded(scheme, now)
             steps += 1
@@ -53,9 +55,19 @@ def march(scheme: Scheme, times: Array, progress: Progress) -> Tables:
             raise _unbounded(scheme, now)
         values[snapshot] = current.reshape(scheme.counts)
         controls[snapshot] = scheme.report(current, now).controls.reshape(controls.shape[1:])
+    _trim_last(controls, scheme.equation)
     if discount := discounted(model, cost(model).running):
         values.T[...] *= np.exp(model.value(discount[0]) * times)
     return Tables(times, values, controls)
+
+
+def _trim_last(controls: Array, equation: Equation) -> None:
+    """A step in the final cost makes a spike of control that lasts an instant. Interpolation would stretch
+    it back to the snapshot before."""
+    for control in equation.real:
+        table = controls[..., equation.controls.index(control.symbol)]
+        low, high = table[-2].min(), table[-2].max()
+        table[-1] = np.clip(table[-1], 2 * low - high, 2 * high - low)
 
 
 def _runge_kutta(scheme: Scheme, start: Array, now: float, half: float, work: list[Array]) -> float:
@@ -71,7 +83,7 @@ def _runge_kutta(scheme: Scheme, start: Array, now: float, half: float, work: li
 
 def _unbounded(scheme: Scheme, now: float) -> SolveError:
     if scheme.equation.theta is not ZERO:
-        return SolveError("breakdown", f"the risk-sensitive cost becomes infinite near time {now:.4g}")
+        return SolveError("infinite", f"the risk-sensitive cost becomes infinite near time {now:.4g}")
     return SolveError(
         "not finite",
         f"the value is not finite near time {now:.4g}: the cost has no lower bound, or the model is "
@@ -82,7 +94,7 @@ def _unbounded(scheme: Scheme, now: float) -> SolveError:
 def _stiff(scheme: Scheme, now: float, length: float) -> SolveError:
     shape = " × ".join(map(str, scheme.counts))
     return SolveError(
-        "too much work",
+        "not converged",
         f"near time {now:.4g}, a grid of {shape} points is stable only with steps of {length:.1e}; "
         "give fewer `points`, bound the controls, or shorten the horizon",
     )

@@ -10,7 +10,7 @@ from ocdsl.lowering.kernel import Lowering
 from ocdsl.methods.grid.hjb.equation import Equation
 from ocdsl.methods.grid.hjb.exits import cuts
 from ocdsl.methods.grid.hjb.hamiltonian import Hamiltonian
-from ocdsl.methods.grid.hjb.stencil import locate
+from ocdsl.methods.grid.hjb.stencil import INSET, locate
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.model.expr import Array
 from ocdsl.model.graph import ZERO
@@ -62,10 +62,19 @@ class Scheme:
         self._unused = np.zeros(1)
 
     def terminal(self, time: float) -> Array:
-        equation = self.equation
-        place = dict(zip(equation.states, self.lattice.points.T, strict=True))
-        values = equation.model.at({**place, equation.model.time.symbol: time})(equation.terminal)
-        return np.array(np.broadcast_to(values, self.size))
+        equation, lattice = self.equation, self.lattice
+
+        def at(points: Array) -> Array:
+            place = dict(zip(equation.states, points.T, strict=True))
+            return equation.model.at({**place, equation.model.time.symbol: time})(equation.terminal)
+
+        values = np.array(at(lattice.points))
+        if not (finite := np.isfinite(values)).all():
+            below, above = (np.array(lattice.ends).T == "wall") * lattice.spacing * INSET
+            values[~finite] = at(
+                np.clip(lattice.points[~finite], lattice.lower + below, lattice.upper - above)
+            )
+        return values
 
     def filter(self, values: Array, strength: float = 1) -> None:
         """Keeps the slopes within O(√h) of the first-order ones, on the scale of these values."""

@@ -5,6 +5,7 @@ import numpy as np
 from ocdsl.methods.grid.hjb.equation import equation
 from ocdsl.methods.grid.hjb.exits import continue_controls
 from ocdsl.methods.grid.hjb.marching import march
+from ocdsl.methods.grid.hjb.minimiser import finite_ends
 from ocdsl.methods.grid.hjb.scheme import Scheme
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.refinement import Tables
@@ -13,6 +14,7 @@ from ocdsl.model.expr import Array
 from ocdsl.model.model import Model
 
 _COARSE = 16
+_PROHIBITIVE = 1e3
 
 
 class Solver:
@@ -20,6 +22,9 @@ class Solver:
         self._equation, self._threads, self._progress = equation(model), threads, progress
         self._last: tuple[Lattice, Array] | None = None
         self._toll = np.full(len(self._equation.states), np.inf)
+        # An unbounded control can hold a state that it drives, and would gain without limit from a free wall.
+        strong = {c.symbol for c in self._equation.real if len(finite_ends(self._equation, c)) < 2}
+        self._steered = [not strong.isdisjoint(rate.symbols) for rate in self._equation.drift]
 
     def __call__(self, lattice: Lattice, times: Array) -> Tables:
         tables = self._solved(lattice, times, self._tolls(lattice, times))
@@ -45,7 +50,8 @@ class Solver:
         scale = (np.ptp(values) or np.abs(values).max() or 1) if np.isfinite(values).all() else 1
         # A wider grid has steeper values far away, which must not change the answer.
         self._toll = np.minimum(self._toll, scale / np.sqrt(lattice.upper - lattice.lower))
-        return np.asarray(self._toll / np.sqrt(lattice.spacing))
+        tolls = self._toll / np.sqrt(lattice.spacing)
+        return np.asarray(np.where(self._steered, _PROHIBITIVE * np.maximum(tolls, 1), tolls))
 
     def _guess(self, lattice: Lattice) -> Array | None:
         """The last values, if they are of the same box."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from ocdsl_codegen import F64, I32, Argument, Kernel, Value, clamp, maths, select
 
+INSET = 0.25  # of a cell: where a cost that is infinite on a wall, such as log(wealth), is taken instead
+
 # For an axis and a side (-1 or 1): the difference to the neighbour there, from the plain one, and the
 # inverse of the share of a cell that it spans. That is 0 unless the stopping set begins within the cell.
 Cut = Callable[[int, int, Value], tuple[Value, Value]]
@@ -28,6 +30,11 @@ class Axis:
         beyond = {"periodic": to - (self.last + 1) * (1 if shift > 0 else -1), "reflecting": edge * 2 - to}
         landing = select(to > edge if shift > 0 else to < edge, beyond.get(end, edge), to)
         return (landing - self.position) * self.stride
+
+    def off_wall(self) -> Value:
+        """The coordinate, a little inside if it is on a wall."""
+        inward = self.on_wall(-1).astype(F64) - self.on_wall(1).astype(F64)
+        return self.coordinate + inward * self.spacing * INSET
 
     def on_wall(self, side: int) -> Value:
         return self.near_edge(side) if self.ends[side > 0] == "wall" else self.position < 0
