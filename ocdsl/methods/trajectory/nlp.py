@@ -150,7 +150,7 @@ class Program:
         return Solver(self, effort)
 
 
-def _options(effort: Effort, jacobian: ca.Sparsity) -> dict[str, Any]:
+def _options(effort: Effort, jacobian: ca.Sparsity, widest: int) -> dict[str, Any]:
     tolerance, barrier = effort.tolerance, effort.barrier
     fullest = max(np.diff(jacobian.colind()).max(initial=0), np.bincount(jacobian.row(), minlength=1).max())
     options = {
@@ -174,8 +174,9 @@ def _options(effort: Effort, jacobian: ca.Sparsity) -> dict[str, Any]:
         "mu_min": tolerance / 1000,
         "diverging_iterates_tol": 1e15,
         "mumps_pivot_order": 6,  # QAMD, which sets dense rows aside: a free time touches every row
-        # Pairing unknowns with rows makes many states several times quicker, but it defeats QAMD.
-        "mumps_permuting_scaling": 0 if fullest > 1000 else 7,
+        # Pairing unknowns with rows makes many states several times quicker. But it defeats QAMD, and on
+        # few states it can only do harm.
+        "mumps_permuting_scaling": 7 if widest > 30 and fullest < 1000 else 0,
         "mumps_mem_percent": 100,
     }
     if barrier is not None:
@@ -197,6 +198,7 @@ class Solver:
         height, width = len(self.rows.start), len(self.free)
         self.y, self.origin = ca.MX.sym("y", width), ca.MX.sym("origin", len(self.unknowns.start))
         self.weights = ca.MX.sym("weights", height)
+        self._widest = max((b.inputs.shape[1] for b in program.blocks if len(b.inputs) > 1), default=0)
         shape = (len(self.unknowns.start), width)
         self._spread = sparse(self.free, np.arange(width), self.unknowns.scale[self.free], shape)
         self._values = self.origin + ca.mtimes(self._spread, self.y)
@@ -262,7 +264,7 @@ class Solver:
             "calc_lam_p": False,
             "print_time": False,
             "show_eval_warnings": False,
-            "ipopt": _options(self.effort, jacobian.sparsity()),
+            "ipopt": _options(self.effort, jacobian.sparsity(), self._widest),
         }
         objective, rows = ca.densify(self.objective), ca.densify(take(self.value, self.kept))
         problem = {"x": self.y, "p": self.origin, "f": objective, "g": rows}
