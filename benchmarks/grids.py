@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ocdsl
-from ocdsl.methods.grid.hjb.solve import solve_on
+from ocdsl.methods.grid.hjb.solve import Solver
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.results.tables import GridValue
 
@@ -56,8 +56,8 @@ class Chain(hj.ControlAndDisturbanceAffineDynamics):
 
 
 def ours(model, lattice):
-    times = np.array([0, float(model.value(model.time.end))])
-    return lambda: solve_on(model, None, lambda *progress: None, lattice, times).values[0]
+    solver, times = Solver(model, None, lambda *progress: None), np.array([0, model.value(model.time.end)])
+    return lambda: solver(lattice, times).values[0]
 
 
 def theirs(lattice, accuracy):

@@ -276,5 +276,5 @@ def _remaining(objectives: list[float]) -> float:
     error = abs(last) / (min(2, max(1.2, abs(ratio))) - 1)
     if not 2.5 < ratio < 6 and math.isfinite(earlier):
         # No steady order shows, as at a jump in a cost, so the last change may be small by luck.
-        error = max(2 * error, abs(earlier) / 3)
+        error = max(2 * error, 4 * abs(last), abs(earlier) / 3)
     return max(error, 1e-12 * abs(objectives[-1]))
