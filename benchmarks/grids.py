@@ -1,8 +1,8 @@
 """`hjb` beside hj_reachability in time to one error, and its order: `python benchmarks/grids.py`.
 
 The problem is a pendulum followed by integrators, with a bounded push and a final cost. Both sides solve on
-one grid, compiled, in float64. The error is the mean over twelve states, against `direct`. hj_reachability gets
-the best of its four schemes.
+one grid, compiled, in float64. The error is the mean over twelve states, against `direct`. hj_reachability
+gets the best of its four schemes.
 """
 
 import time
@@ -105,10 +105,8 @@ def compare(n):
     best = min(peers, key=lambda scheme: seconds_to(error, peers[scheme]))
     mine, peer = seconds_to(error, own), seconds_to(error, peers[best])
     order = -np.polyfit(np.log(np.array(SIZES[n][: len(own)]) - 1), np.log(own[:, 0]), 1)[0]
-    print(
-        f"| {n} | {error:.0e} | {1e3 * mine:.0f} | {1e3 * peer:.0f} ({best}) | {peer / mine:.1f} | {order:.1f} |",
-        flush=True,
-    )
+    times = f"{1e3 * mine:.0f} | {1e3 * peer:.0f} ({best})"
+    print(f"| {n} | {error:.0e} | {times} | {peer / mine:.1f} | {order:.1f} |", flush=True)
 
 
 print("| States | Error | ocdsl, ms | hj_reachability, ms | Ratio | ocdsl's order |\n" + "|---" * 6 + "|")
