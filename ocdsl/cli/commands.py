@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import ocdsl
+from ocdsl.bundled import title
 
 app = typer.Typer(
     help="Optimal control from one declarative file.\n\n"
@@ -252,9 +253,7 @@ def examples(
     bundled = ocdsl.examples()
     if name is None:
         for stem, path in bundled.items():
-            print(
-                f"{stem:<{max(map(len, bundled)) + 2}}{path.read_text('utf-8').splitlines()[0].lstrip('# ')}"
-            )
+            print(f"{stem:<{max(map(len, bundled)) + 2}}{title(path)}")
         return
     from ocdsl.model.errors import suggestion
     from ocdsl.results.files import write_atomically
