@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.optimize import brentq, minimize_scalar
+from scipy.stats import norm
 
 import ocdsl
 from ocdsl.methods.grid.hjb.solve import Solver
@@ -221,14 +222,26 @@ def test_the_pendulum_costs_what_its_policy_pays():
     assert solution.objective < 10  # hanging still costs 12
 
 
-def test_a_step_in_the_final_cost():
-    solution = parsed(
-        f"time t in [0, 1]; state x = 0; control u; {WIENER}; dx = u*dt + dW; "
-        "minimize integral(u^2/2) + final(3 if x < 1 else 0)"
-    ).solve("hjb", points=513)
-    exact = -np.log(0.15865525 + 0.84134475 * np.exp(-3))
-    assert solution.objective == pytest.approx(exact, rel=0.01)
-    assert solution.diagnostics["policy_cost"] == pytest.approx(exact, rel=0.1)
+STEERED = f"time t in [0, 1]; state x = 0; control u{{}}; {WIENER}; dx = u*dt + dW; minimize {{}}"
+
+
+@pytest.mark.parametrize(("bound", "edge"), [(1, 1), (0.5, 0.3)])
+def test_the_error_covers_a_step_in_the_final_cost(bound, edge):
+    solution = parsed(STEERED.format(f" in [-{bound}, {bound}]", f"final(x < {edge})")).solve("hjb")
+    assert abs(solution.objective - norm.cdf(edge - bound)) < solution.error < 0.01
+
+
+def test_a_step_in_the_final_cost_is_refused_if_the_control_is_unbounded():
+    problem = parsed(STEERED.format("", "integral(u^2/2) + final(3 if x < 1 else 0)"))
+    with pytest.raises(ocdsl.ProblemError, match="final cost jumps"):
+        problem.solve("hjb")
+    exact = -np.log(norm.sf(1) + norm.cdf(1) * np.exp(-3))
+    assert problem.solve().objective == pytest.approx(exact, rel=0.01)
+
+
+def test_a_final_cost_whose_pieces_meet_is_no_jump():
+    solution = parsed(STEERED.format("", "integral(u^2/2) + final(x^2 if x > 0 else 0)")).solve("hjb")
+    assert abs(solution.objective + np.log((1 + 3**-0.5) / 2)) < solution.error < 0.002
 
 
 def test_breakdown_is_reported_with_its_time():

@@ -12,7 +12,7 @@ from ocdsl.methods.grid.domain import defined_part, far_places, hull, lattice_ov
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.method import Run, option
 from ocdsl.model.errors import ProblemError
-from ocdsl.model.expr import Array, Expr
+from ocdsl.model.expr import COMPARISONS, Array, Expr, postorder
 from ocdsl.model.flat import size, unflatten
 from ocdsl.model.functionals import discounted
 from ocdsl.model.graph import ZERO
@@ -94,6 +94,12 @@ class _Refinement:
         marks = [float(model.value(time)) for time in self.parts.waypoints]
         self.times = np.union1d(np.linspace(self.t0, end, _SNAPSHOTS), [t for t in marks if t <= end])
         self.sampling_error = 0.0
+        # Without noise to smooth it, the value is steep at the edge of a target or of a bound.
+        found = features(model)
+        sharp = Feature.NOISE not in found and (Feature.STOP in found or Feature.BOUNDED_STATE in found)
+        self.rough = sharp or any(
+            map(switches, (self.parts.running, self.parts.average, self.parts.terminal))
+        )
         if options.points:
             self._refuse_too_large(options.points)
 
@@ -122,7 +128,7 @@ class _Refinement:
             scale = min(scale, 100 * abs(levels[-1].objective)) or scale
             # An objective of zero is measured against how much the value varies nearby.
             scale = max(scale, 1e-6 * self._spread(levels[-1]))
-            error = _remaining([each.objective for each in levels])
+            error = _remaining([each.objective for each in levels], self.rough)
             finer = levels[-1].lattice.refined().size ** (1 / self.dimension)
             if points or error <= max(self.tol * scale - edge, edge) or finer > most:
                 break
@@ -267,7 +273,13 @@ def _even_starts(model: Model) -> Array:
     return points
 
 
-def _remaining(objectives: list[float]) -> float:
+def switches(expr: Expr) -> list[Expr]:
+    """The parts of it that jump as the state changes."""
+    stepping = COMPARISONS | {"sign", "floor", "ceil"}
+    return [e for e in postorder(expr) if e.op in stepping and e.mentions("state")]
+
+
+def _remaining(objectives: list[float], rough: bool) -> float:
     """The error of the last, from how the changes shrink. It takes no credit for more than first order."""
     earlier, last = objectives[-2] - objectives[-3], objectives[-1] - objectives[-2]
     if not math.isfinite(last):
@@ -277,4 +289,6 @@ def _remaining(objectives: list[float]) -> float:
     if not 2.5 < ratio < 6 and math.isfinite(earlier):
         # No steady order shows, as at a jump in a cost, so the last change may be small by luck.
         error = max(2 * error, 4 * abs(last), abs(earlier) / 3)
+    if rough and math.isfinite(earlier):  # even a steady order can be luck here
+        error = max(error, 2 * abs(last), abs(earlier))
     return max(error, 1e-12 * abs(objectives[-1]))

@@ -4,6 +4,7 @@ import numpy as np
 
 from ocdsl.methods.grid.hjb.equation import equation
 from ocdsl.methods.grid.hjb.exits import continue_controls
+from ocdsl.methods.grid.hjb.jumps import refuse_jump
 from ocdsl.methods.grid.hjb.marching import march
 from ocdsl.methods.grid.hjb.minimiser import finite_ends
 from ocdsl.methods.grid.hjb.scheme import Scheme
@@ -27,6 +28,7 @@ class Solver:
         self._steered = [not strong.isdisjoint(rate.symbols) for rate in self._equation.drift]
 
     def __call__(self, lattice: Lattice, times: Array) -> Tables:
+        refuse_jump(self._equation, lattice)
         tables = self._solved(lattice, times, self._tolls(lattice, times))
         continue_controls(self._equation, lattice, tables.controls)
         self._last = lattice, tables.values[0].copy()
