@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ocdsl.derive.structure import Feature, Unfit, active_noises, admit, cost, features, risk
 from ocdsl.model.arrays import entries
 from ocdsl.model.calculus import derivative
-from ocdsl.model.expr import Expr, postorder
+from ocdsl.model.evaluate import Evaluator
+from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.functionals import discounted
 from ocdsl.model.graph import ZERO, apply, const, stack, substitute, symbol
 from ocdsl.model.model import Model, Quantity
@@ -62,6 +64,10 @@ class Equation:
     theta: Expr
     discount: float
     average: bool
+
+    def at(self, points: Array, others: Mapping[Expr, ArrayLike]) -> Evaluator:
+        """An evaluator at these states, one to a row."""
+        return self.model.at({**dict(zip(self.states, points.T, strict=True)), **others})
 
 
 def _scalars(whole: Expr) -> list[Expr]:

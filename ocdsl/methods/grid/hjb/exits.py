@@ -16,10 +16,9 @@ _SILENT = 1e-24  # a variance that is only rounding
 
 def must_stop(equation: Equation, points: Array) -> NDArray[np.bool_]:
     """Whatever the controls."""
-    place = dict(zip(equation.states, points.T, strict=True))
     stops = np.ones(len(points), bool)
     for choice in equation.choices if equation.stop.mentions("control") else equation.choices[:1]:
-        stops &= equation.model.at(place | dict(zip(equation.finite, choice, strict=True)))(equation.stop) > 0
+        stops &= equation.at(points, dict(zip(equation.finite, choice, strict=True)))(equation.stop) > 0
     return stops
 
 
@@ -68,9 +67,8 @@ def refuse_noisy_walls(equation: Equation) -> None:
     for side, axis in np.argwhere(np.isfinite(bounds)):
         points = np.clip(spread, bounds[0], bounds[1])
         points[:, axis] = bounds[side, axis]
-        place = dict(zip(equation.states, points.T, strict=True))
-        place |= {symbol: random.uniform(size=_PROBES) for symbol in (*equation.controls, model.time.symbol)}
-        noisy = model.at(place)(equation.covariance[axis][axis]) > _SILENT
+        others = {symbol: random.uniform(size=_PROBES) for symbol in (*equation.controls, model.time.symbol)}
+        noisy = equation.at(points, others)(equation.covariance[axis][axis]) > _SILENT
         if not (state := owners[axis]).boundary and (noisy & ~must_stop(equation, points)).any():
             reason = f"noise carries '{state.name}' across its bound; make it `reflecting`, or stop there"
             raise Unfit(state.set.span, reason)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.grid.hjb.equation import Equation
-from ocdsl.methods.grid.hjb.minimiser import finite_ends
+from ocdsl.methods.grid.hjb.minimiser import unbounded
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.refinement import switches
 from ocdsl.model.expr import Array, Expr
@@ -15,14 +15,14 @@ _NEGLIGIBLE = 1e-4  # as a share of the cost's range
 
 def refuse_jump(equation: Equation, lattice: Lattice) -> None:
     """Closes in on each switch between two points. A cost whose pieces meet there is let through."""
-    strong = [control.of for control in equation.real if len(finite_ends(equation, control)) < 2]
+    strong = [control.of for control in equation.real if unbounded(equation, control)]
     if not strong or equation.model.stop or equation.model.endless:
         return
-    model, points = equation.model, lattice.points
+    time, points = equation.model.time, lattice.points
+    end = {time.symbol: equation.model.value(time.end)}
 
     def at(expr: Expr, where: Array) -> Array:
-        place = dict(zip(equation.states, where.T, strict=True))
-        return np.asarray(model.at({**place, model.time.symbol: model.value(model.time.end)})(expr))
+        return np.asarray(equation.at(where, end)(expr))
 
     for switch in switches(equation.terminal):
         sides = at(switch, points).reshape(lattice.counts)

@@ -40,7 +40,7 @@ def minimiser(equation: Equation) -> Minimiser:
     ]
     hamiltonian = apply("add", equation.running, *transport, *spread)
     for control in equation.real:
-        if degree(hamiltonian, [control.symbol]) == 1 and len(finite_ends(equation, control)) < 2:
+        if degree(hamiltonian, [control.symbol]) == 1 and unbounded(equation, control):
             reason = f"control '{control.of.name}' is unbounded and enters linearly, so no value is best"
             raise Unfit(control.of.span, reason)
         _refuse_concave(equation, control, hamiltonian)
@@ -52,11 +52,15 @@ def minimiser(equation: Equation) -> Minimiser:
 
 
 def _refuse_concave(equation: Equation, control: Control, hamiltonian: Expr) -> None:
-    if len(finite_ends(equation, control)) < 2:
+    if unbounded(equation, control):
         bend = partial(partial(hamiltonian, control.symbol), control.symbol)
         if bend.constant and equation.model.value(bend) < 0:
             reason = f"control '{control.of.name}' is unbounded, and the cost falls without limit as it grows"
             raise Unfit(control.of.span, reason)
+
+
+def unbounded(equation: Equation, control: Control) -> bool:
+    return len(finite_ends(equation, control)) < 2
 
 
 def finite_ends(equation: Equation, control: Control) -> list[Expr]:

@@ -65,8 +65,7 @@ class Scheme:
         equation, lattice = self.equation, self.lattice
 
         def at(points: Array) -> Array:
-            place = dict(zip(equation.states, points.T, strict=True))
-            return equation.model.at({**place, equation.model.time.symbol: time})(equation.terminal)
+            return equation.at(points, {equation.model.time.symbol: time})(equation.terminal)
 
         values = np.array(at(lattice.points))
         if not (finite := np.isfinite(values)).all():

@@ -6,7 +6,7 @@ from ocdsl.methods.grid.hjb.equation import equation
 from ocdsl.methods.grid.hjb.exits import continue_controls
 from ocdsl.methods.grid.hjb.jumps import refuse_jump
 from ocdsl.methods.grid.hjb.marching import march
-from ocdsl.methods.grid.hjb.minimiser import finite_ends
+from ocdsl.methods.grid.hjb.minimiser import unbounded
 from ocdsl.methods.grid.hjb.scheme import Scheme
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.refinement import Tables
@@ -24,7 +24,7 @@ class Solver:
         self._last: tuple[Lattice, Array] | None = None
         self._toll = np.full(len(self._equation.states), np.inf)
         # An unbounded control can hold a state that it drives, and would gain without limit from a free wall.
-        strong = {c.symbol for c in self._equation.real if len(finite_ends(self._equation, c)) < 2}
+        strong = {c.symbol for c in self._equation.real if unbounded(self._equation, c)}
         self._steered = [not strong.isdisjoint(rate.symbols) for rate in self._equation.drift]
 
     def __call__(self, lattice: Lattice, times: Array) -> Tables:
