@@ -22,6 +22,9 @@ _BEYOND = (
     *(Feature.UNKNOWN, Feature.OBSERVATIONS, Feature.KL),
 )
 _LONG = 20.0  # stands for an infinite horizon that has no discount to measure it by
+_SMOOTH = 10.0  # steps × the share of a step's move that is Heun's correction: 5% at 200 steps
+_MOST_SPLITS = 16  # of a step
+_BISECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -32,22 +35,33 @@ class Runs:
     x: Array  # the mean flat state at each time; a stopped path stays where it is
     x_sd: Array
     u: Array
+    u_sd: Array
     least: Array  # of each state, over all paths and times
     greatest: Array
     costs: Array  # of each path; inf where it breaks a constraint
     cost: float  # the objective
     error: float  # one standard error of that; the time step adds to it
     terms: Mapping[str, float]
+    term_errors: Mapping[str, float]  # standard errors
     violation_fraction: float
     running_fraction: float  # of paths that had not stopped by the last time
+    roughness: float  # about half the time step, times the closed loop's quickest rate
 
 
 def simulate(
-    model: Model, policy: Policy | None, runs: int, steps: int, seed: int, *, quiet: bool = False
+    model: Model,
+    policy: Policy | None,
+    runs: int,
+    steps: int,
+    seed: int,
+    *,
+    quiet: bool = False,
+    glance: bool = False,
 ) -> Runs:
     """A policy of None holds each control as near zero as it may be; `quiet` leaves out Wiener noise.
 
-    Raises Unfit for what it cannot run.
+    Unless this is a `glance`, the steps are split where the closed loop is too quick for them, and a horizon
+    with no end and no discount grows until the paths settle. Raises Unfit for what it cannot run.
     """
     found = features(model)
     for feature in (f for f in _BEYOND if f in found):
@@ -56,19 +70,33 @@ def simulate(
     rate = float(model.value(discount[0])) if discount else 0
     duration = float(model.value(model.time.end - model.time.start))
     duration = duration if duration < math.inf else 12 / rate if rate > 0 else _LONG
-    with np.errstate(all="ignore"):
-        result = _Simulation(model, policy, runs, seed, quiet).run(duration, steps)
-        if model.endless and model.stop and result.running_fraction > 1e-3 and rate <= 0:
-            result = _Simulation(model, policy, runs, seed, quiet).run(10 * duration, 4 * steps)
-        if (
-            not result.running_fraction
-            and (needed := np.ptp(result.t)) < duration / 4
-            and not model.time.discrete
-        ):
-            result = _Simulation(model, policy, runs, seed, quiet).run(
-                min(duration, 2 * needed) or duration, steps
-            )
+
+    def run(duration: float, steps: int, splits: float = 1) -> Runs:
+        with np.errstate(all="ignore"):
+            return _Simulation(model, policy, runs, seed, quiet, glance).run(duration, steps, splits, rate)
+
+    result = run(duration, steps)
+    if model.endless and model.stop and result.running_fraction > 1e-3 and rate <= 0:
+        result = run(duration := 10 * duration, 4 * steps)
+    if not (result.running_fraction or model.time.discrete) and (needed := np.ptp(result.t)) < duration / 4:
+        result = run(duration := min(duration, 2 * needed) or duration, steps)
+    if glance:
+        return result
+    splits = result.roughness * steps / _SMOOTH
+    if splits > 1:
+        result = run(duration, steps, min(splits, _MOST_SPLITS))
+    for _ in range(4 if model.endless and not model.stop and rate <= 0 else 0):
+        if _settled(result) or 4 * splits > _MOST_SPLITS:
+            break
+        result = run(duration := 4 * duration, steps, splits := 4 * splits)
     return result
+
+
+def _settled(runs: Runs) -> bool:
+    """Whether the states' law is the same in the second quarter of the time as in the second half."""
+    n = len(runs.t)
+    change = sum(abs(v[n // 4 : n // 2].mean(axis=0) - v[n // 2 :].mean(axis=0)) for v in (runs.x, runs.x_sd))
+    return bool((change <= 0.1 * runs.x_sd[-1] + 1e-3 * np.ptp(runs.x, axis=0)).all())
 
 
 def control_bounds(model: Model) -> list[Array]:
@@ -111,7 +139,9 @@ def starts(model: Model, runs: int, rng: np.random.Generator) -> Array:
 
 
 class _Simulation:
-    def __init__(self, model: Model, policy: Policy | None, runs: int, seed: int, quiet: bool) -> None:
+    def __init__(
+        self, model: Model, policy: Policy | None, runs: int, seed: int, quiet: bool, glance: bool
+    ) -> None:
         self.model, self.runs, self.rng = model, runs, np.random.default_rng(seed)
         self.volume = 0 if quiet else 1
         rest = np.clip(0, *control_bounds(model))
@@ -135,17 +165,25 @@ class _Simulation:
         )
         self.kinds = np.repeat([str(s.boundary) for s in model.states], [x.size for x in model.x])
         self.rates = [state.dynamics[0].rate for state in model.states]
+        self.squares = np.zeros((2, size(model.x)))  # of Heun's corrections, and of the moves
+        stop = model.stop.condition if model.stop and model.noises and not (quiet or glance) else None
+        self.border = None if stop is None or stop.mentions("control") else stop
 
-    def run(self, duration: float, steps: int) -> Runs:
+    def run(self, duration: float, steps: int, splits: float, rate: float) -> Runs:
         model = self.model
         first = float(model.value(model.time.start))
         marks = [float(model.value(f.time)) for f in self.lifted if f.time is not None]
         even = first + (
             np.arange(math.ceil(duration) + 1) if model.time.discrete else np.linspace(0, duration, steps + 1)
         )
-        times = np.union1d(even, [mark for mark in marks if mark <= even[-1]]).astype(float)
+        shown = np.union1d(even, [mark for mark in marks if mark <= even[-1]]).astype(float)
+        # A discount hides the error of later steps, as long as they stay stable.
+        counts = np.ceil(max(splits, 1) * np.exp(-max(rate, 0) * (shown[:-1] - first) / 3).clip(1 / 4))
+        parts = (np.linspace(a, b, int(n), False) for a, b, n in zip(shown, shown[1:], counts, strict=False))
+        times = np.concatenate([*parts, shown[-1:]])
         x = starts(model, self.runs, self.rng)
         running, kept = np.ones(self.runs, bool), np.ones(self.runs, bool)
+        ts: list[float] = []
         xs: list[Array] = []
         us: list[Array] = []
         for t, later in zip(times, [*times[1:], None], strict=True):
@@ -156,12 +194,14 @@ class _Simulation:
             self._take_instants(at, t, t == first, running, ending)
             kept &= ~running | self._allowed(at, x, later is None)
             running &= ~stopping
-            xs.append(x)
-            us.append(u * running[:, None])
+            if t == shown[len(ts)] or not running.any():
+                ts.append(t)
+                xs.append(x)
+                us.append(u * running[:, None])
             if later is None or not running.any():
                 break
-            x = np.where(running[:, None], self._step(at, x, t, later, running, duration), x)
-        return self._summary(times[: len(xs)], np.array(xs), np.array(us), kept, running)
+            x = np.where(running[:, None], self._step(at, x, u, t, later, running, duration), x)
+        return self._summary(np.array(ts), np.array(xs), np.array(us), kept, running)
 
     def _at(self, t: float, x: Array, u: Array) -> Evaluator:
         model = self.model
@@ -185,27 +225,69 @@ class _Simulation:
         return np.asarray(allowed)
 
     def _step(
-        self, at: Evaluator, x: Array, t: float, later: float, running: Flags, duration: float
+        self, at: Evaluator, x: Array, u: Array, t: float, later: float, running: Flags, duration: float
     ) -> Array:
         """Heun's rule for the drift and the integrals, and Euler's for the noise."""
         model, dt, after = self.model, later - t, at
-        moved = flatten(at, self.rates)
+        moved, caught = flatten(at, self.rates), np.zeros(self.runs, bool)
         if not model.time.discrete:
-            for noise in model.noises:
-                at.bind(
-                    noise.symbol,
-                    self.volume * dt**0.5 * draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape)),
-                )
-            shaken = x + flatten(at, [state.dynamics[0].diffusion for state in model.states])
+            shaken = x + self._shake(at, dt)
             trial = self._confined(shaken + dt * moved)
             after = self._at(later, trial, self.policy(np.full(self.runs, later), trial))
-            moved = shaken + dt * (moved + flatten(after, self.rates)) / 2
+            correction = dt * (flatten(after, self.rates) - moved) / 2
+            moved = shaken + dt * moved + correction
+            self.squares += np.nansum(np.array([correction, moved - x])[:, running] ** 2, axis=1)
+            if self.border is not None:
+                shakes = [self._shake(self._at(t, x, u), dt)[running] for _ in range(2)]
+                caught[running], moved[running] = self._caught(
+                    self.border, later, x[running], moved[running], shakes
+                )
         for f in (f for f in self.lifted if f.op in ("integral", "total", "average")):
             # The first half of an average is left out, as the start's own transient.
             settled = t - model.value(model.time.start) >= duration / 2
             weight = dt if f.op != "average" else settled * 2 * dt / duration
-            self.sums[f.symbol][running] += weight * (at(f.body) + after(f.body))[running] / 2
+            # A caught path stopped half-way, on average.
+            self.sums[f.symbol][running] += (
+                weight * (at(f.body) + np.where(caught, 0, after(f.body).T).T)[running] / 2
+            )
         return self._confined(moved)
+
+    def _shake(self, at: Evaluator, dt: float) -> Array:
+        """What fresh noise adds to the states over this time."""
+        for noise in self.model.noises:
+            unit = draw(noise.law, at, self.rng, (self.runs, *noise.symbol.shape))
+            at.bind(noise.symbol, self.volume * dt**0.5 * unit)
+        shakes = flatten(at, [state.dynamics[0].diffusion for state in self.model.states])
+        return np.broadcast_to(shakes, (self.runs, size(self.model.x)))
+
+    def _caught(
+        self, border: Expr, t: float, x: Array, moved: Array, shakes: list[Array]
+    ) -> tuple[Flags, Array]:
+        """Which paths touched the stopping set during a step, and `moved` with those put on its edge.
+
+        Looking only at the ends of steps would delay a stop by the root of the step. In any direction, a
+        Brownian bridge reaches as far as the ellipsoid of its move and two more draws of the noise.
+        """
+        model = self.model
+
+        def stops(points: Array) -> Flags:
+            at = model.at({model.time.symbol: t, **unflatten(model.x, self._confined(points))})
+            return np.broadcast_to(at(border) != 0, len(points))
+
+        axes = np.array([moved - x, *shakes]) / 2
+        spread = np.einsum("kri,krj->irj", axes, axes) / np.linalg.norm(axes, axis=0).T[..., None].clip(
+            1e-300
+        )
+        probes = np.array([moved, *((x + moved) / 2 + spread), *((x + moved) / 2 - spread)])
+        hits = stops(probes.reshape(-1, x.shape[1])).reshape(len(probes), -1) & ~stops(x)
+        if not (caught := np.asarray(hits.any(axis=0))).any():
+            return caught, moved
+        free, stopped = x[caught], probes[hits.argmax(axis=0)[caught], caught]
+        for _ in range(_BISECTIONS):
+            past = stops(middle := (free + stopped) / 2)[:, None]
+            free, stopped = np.where(past, free, middle), np.where(past, middle, stopped)
+        moved[caught] = stopped
+        return caught, moved
 
     def _confined(self, x: Array) -> Array:
         x = np.where(self.kinds == "periodic", self.lower + (x - self.lower) % (self.upper - self.lower), x)
@@ -223,20 +305,31 @@ class _Simulation:
         costs = np.full(self.runs, np.inf)
         costs[kept] = total[kept[chosen]]
         finite = np.where(np.isfinite(x), x, x[:1]).reshape(-1, size(model.x))
+        terms: dict[str, Array] = {}
+        for term, share in zip(self.terms, shares, strict=True):
+            terms[term.label] = terms.get(term.label, 0) + share
+        roughness = np.sqrt(np.nan_to_num(self.squares[0] / self.squares[1]).max(initial=0))
         return Runs(
             t=t,
             x=x[:, chosen].mean(axis=1),
             x_sd=x[:, chosen].std(axis=1),
             u=u[:, chosen].mean(axis=1),
+            u_sd=u[:, chosen].std(axis=1),
             least=finite.min(axis=0),
             greatest=finite.max(axis=0),
             costs=costs,
             cost=float(total.mean()),
-            error=float(total.std() / math.sqrt(max(1, len(total) - 1))),
-            terms={term.label: float(share.mean()) for term, share in zip(self.terms, shares, strict=True)},
+            error=_standard_error(total),
+            terms={label: float(share.mean()) for label, share in terms.items()},
+            term_errors={label: _standard_error(share) for label, share in terms.items()},
             violation_fraction=float(1 - kept.mean()),
             running_fraction=float(running.mean()),
+            roughness=float(roughness),
         )
+
+
+def _standard_error(values: Array) -> float:
+    return float(values.std() / math.sqrt(max(1, len(values) - 1)))
 
 
 def _per_path(value: Expr, at: Evaluator) -> Array:

@@ -20,7 +20,9 @@ def best_constant(model: Model) -> Policy | None:
     pushes = rng.standard_normal((trials, count)) * 10 ** rng.uniform(-3, 3, (trials, 1))
     pushes = np.clip(pushes, *control_bounds(model))
     costs = np.nan_to_num(
-        simulate(model, lambda t, x: pushes, trials, _STEPS, 0, quiet=True).costs, nan=np.inf, posinf=np.inf
+        simulate(model, lambda t, x: pushes, trials, _STEPS, 0, quiet=True, glance=True).costs,
+        nan=np.inf,
+        posinf=np.inf,
     )
     best = pushes[costs.argmin()]
     return (lambda t, x: np.tile(best, (len(t), 1))) if np.isfinite(costs.min()) else None

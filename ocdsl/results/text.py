@@ -24,8 +24,10 @@ def describe(solution: Solution) -> str:
         ),
     ]
     if len(solution.terms) > 1:
+        own = solution.diagnostics.get("terms_error", {})
         terms = [
-            f"{label} = {measured(value, solution.error, False)}" for label, value in solution.terms.items()
+            f"{label} = {measured(value, own.get(label, solution.error), label in own)}"
+            for label, value in solution.terms.items()
         ]
         rows += zip(itertools.chain(["terms"], itertools.repeat("")), terms[:_ROWS], strict=False)
     starts = [
@@ -97,15 +99,20 @@ def _table(solution: Solution) -> str:
     shown += controls[: _COLUMNS - len(shown)]
     rows = np.unique([np.argmin(abs(t - time)) for time in np.linspace(t[0], t[-1], _ROWS)])
     columns = [(name, values[rows]) for name, values in [("t", t), *shown]]
-    cells = [[name, *_column(values)] for name, values in columns]
+    own = solution.diagnostics.get("trajectory_error", {})
+    errors = {e: float(v[0]) for name in own for e, v in elements(name, np.asarray(own[name])[None])}
+    cells = [[name, *_column(values, errors.get(name, 0))] for name, values in columns]
+    if errors:
+        cells = [[*column, f"± {errors[column[0]]:.2g}" if k else ""] for k, column in enumerate(cells)]
     widths = [max(9, *map(len, column)) + 2 for column in cells]
     lines = ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)]
     hidden = sum(values[0].size for values in solution.trajectory.values()) - len(shown)
     return "\n".join(lines) + (f"\n  and {hidden} more; --out writes them all" if hidden else "")
 
 
-def _column(values: ArrayLike) -> list[str]:
-    """Rounded to four digits of the largest entry."""
+def _column(values: ArrayLike, error: float) -> list[str]:
+    """Rounded to four digits of the largest entry, or to two of the error."""
     largest = np.max(np.abs(np.nan_to_num(values, posinf=0, neginf=0)))
     place = 3 - math.floor(math.log10(largest or 1))
+    place = min(place, 1 - math.floor(math.log10(error))) if 0 < error < math.inf else place
     return ["" if math.isnan(x) else f"{round(x, place) + 0.0:.6g}" for x in np.ravel(values).tolist()]

@@ -7,6 +7,7 @@ import ocdsl
 from ocdsl.methods.closed_loop import simulate
 from ocdsl.methods.grid.domain import lattice_for
 from ocdsl.results.tables import GridValue, OutsideGridWarning
+from ocdsl.results.text import describe, measured
 
 SCALAR = "time t in [0, 1]\nstate x {}\ncontrol u\nnoise W ~ wiener({})\ndx = u*dt + dW\n"
 QUADRATIC = SCALAR.format("= 1", 1) + "minimize integral(u^2/2) + final(x^2)"
@@ -112,3 +113,56 @@ def test_risk_is_taken_over_a_random_start_too():
     problem = ocdsl.parse(text)
     solution = problem.solve("hjb")
     assert abs(solution.objective - problem.solve("riccati").objective) <= solution.error < 1e-3
+
+
+WANDER = "time t in [0, {}]\nstate x = 0\ncontrol u {}\nnoise W ~ wiener({})\ndx = u*dt + dW\n"
+
+
+@pytest.mark.parametrize(
+    ("end", "controls", "cost"),
+    [
+        ("inf", "", "integral(exp(-t/5)*(u^2/2 - exp(-x^2) - 60*exp(-(x - 15)^2)))"),
+        (2, "", "integral(u^2/2 - 900*exp(-(x - 12)^2)) + final(10*x^2)"),
+        (1, "in {-30, 0, 30}", "integral(u^2/900) - final(5*exp(-(x - 20)^2/4))"),
+    ],
+    ids=["with no end", "there and back", "with separate controls"],
+)
+def test_a_far_well_that_no_constant_control_gains_from_is_found(end, controls, cost):
+    text = WANDER.format(end, controls, 0.1) + "minimize " + cost
+    found, told = (ocdsl.parse(text + domain).solve("hjb") for domain in ("", "\ndomain x in [-5, 30]"))
+    assert abs(found.objective - told.objective) <= found.error + told.error < 0.01 * abs(told.objective)
+
+
+def test_terms_add_up_to_the_objective_and_carry_their_errors():
+    cost = "minimize integral(exp(-t/10)*x^2) + integral(exp(-t/10)*u^2) + 3"
+    problem = ocdsl.parse(WANDER.format("inf", "", 1) + cost)
+    solution, exact = problem.solve("hjb"), problem.solve("riccati")
+    errors = solution.diagnostics["terms_error"]
+    assert sum(solution.terms.values()) == pytest.approx(solution.objective, abs=1e-12)
+    for label, value in exact.terms.items():
+        assert abs(solution.terms[label] - value) <= errors[label] + 1e-12 < 0.3
+        assert f"{label} = {measured(solution.terms[label], errors[label])}" in describe(solution)
+    # The true mean is 0 throughout.
+    error = solution.diagnostics["trajectory_error"]["x"]
+    assert np.sqrt(np.mean(solution["x"] ** 2)) < 1.5 * error < 0.1
+    assert f"± {error:.2g}" in describe(solution).splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "cost",
+    ["integral(exp(-t/10)*(x^2 + u^2))", "average(x^2 + 900*u^2)"],
+    ids=["quick beside its discount", "slow to settle"],
+)
+def test_the_closed_loop_finds_its_own_time_scale(cost):
+    problem = ocdsl.parse(WANDER.format("inf", "", 1) + "minimize " + cost)
+    solution = problem.solve("riccati")
+    runs = simulate(problem.model, solution.policy, 1000, 200, seed=0)
+    assert abs(runs.cost - solution.objective) < 3 * runs.error < 0.1 * solution.objective
+
+
+def test_the_closed_loop_stops_a_path_that_leaves_between_two_steps():
+    """Brownian motion takes a mean time of 2 to leave (-1, 2), and does so at 2 a third of the time."""
+    text = WANDER.format("inf", "", 1) + "stop when x <= -1 or x >= 2\nminimize integral(1) + final(x^2)"
+    runs = simulate(ocdsl.parse(text).model, None, 10_000, 200, seed=0)
+    for label, value in runs.terms.items():
+        assert abs(value - 2) < 3 * runs.term_errors[label] < 0.06

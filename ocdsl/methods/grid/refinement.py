@@ -3,13 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, cost, features, risk
 from ocdsl.methods.closed_loop import Runs, risk_shares, simulate, starts
-from ocdsl.methods.grid.domain import defined_part, far_places, hull, lattice_over, limits, reach
+from ocdsl.methods.grid.domain import (
+    around,
+    defined_part,
+    far_boxes,
+    far_places,
+    hull,
+    lattice_over,
+    limits,
+    reach,
+)
 from ocdsl.methods.grid.lattice import Lattice
+from ocdsl.methods.grid.simulated import path_errors, reconciled_terms
 from ocdsl.methods.method import Run, option
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import COMPARISONS, Array, Expr, postorder
@@ -23,10 +34,12 @@ from ocdsl.results.tables import GridPolicy, GridValue
 MOST_STATES = 4
 _USUAL_TOL = 1e-3
 _FIRST_POINTS = {1: 65, 2: 25, 3: 13, 4: 7}
+_SCOUTING = {1: 4, 2: 2, 3: 1, 4: 1}  # times as many cells, on a grid that looks for far routes
 # The work cap, in points an axis. A `tol` that the user gave allows one more halving.
 _MOST_POINTS = {1: 2100, 2: 210, 3: 55, 4: 26}
 _MOST_BYTES = 4e9
 _SNAPSHOTS = 41
+_RUNS, _STEPS = 1000, 200  # of the simulation that gives the terms and the path
 _SCRAMBLES = 4  # of the points that stand for a random start
 
 
@@ -94,6 +107,7 @@ class _Refinement:
         marks = [float(model.value(time)) for time in self.parts.waypoints]
         self.times = np.union1d(np.linspace(self.t0, end, _SNAPSHOTS), [t for t in marks if t <= end])
         self.sampling_error = 0.0
+        self.runs = 1 if not random and Feature.NOISE not in features(model) else _RUNS
         # Without noise to smooth it, the value is steep at the edge of a target or of a bound.
         found = features(model)
         sharp = Feature.NOISE not in found and (Feature.STOP in found or Feature.BOUNDED_STATE in found)
@@ -113,18 +127,17 @@ class _Refinement:
 
     def answer(self) -> Solution:
         points = self.options.points
-        level = self._placed(_FIRST_POINTS[self.dimension] if points is None else (points - 1) // 4 + 1)
-        level, edge = self._widened(level)
-        levels = [level]
+        first = _FIRST_POINTS[self.dimension] if points is None else (points - 1) // 4 + 1
+        level, edge = self._widened(self._explored(first))
+        levels = [level, self._solved(level.lattice.refined())]
+        rough = self._simulated(levels[-1], _STEPS // 2)
         most = _MOST_POINTS[self.dimension] * (1 if self.options.tol is None else 2)
         while True:
             levels.append(self._solved(levels[-1].lattice.refined()))
-            if len(levels) < 3:
-                continue
-            runs = simulate(self.model, levels[-1].policy.unflagged, 1000, 200, self.run.seed)
             scale = max(
-                abs(levels[-1].objective), sum(abs(v) for v in runs.terms.values() if math.isfinite(v))
+                abs(levels[-1].objective), sum(abs(v) for v in rough.terms.values() if math.isfinite(v))
             )
+            scale = scale if len(rough.terms) > 1 else abs(levels[-1].objective)
             scale = min(scale, 100 * abs(levels[-1].objective)) or scale
             # An objective of zero is measured against how much the value varies nearby.
             scale = max(scale, 1e-6 * self._spread(levels[-1]))
@@ -133,7 +146,8 @@ class _Refinement:
             if points or error <= max(self.tol * scale - edge, edge) or finer > most:
                 break
         fine, error = levels[-1], error + edge + self.sampling_error
-        solution = self._solution(levels, runs, error, edge)
+        rough = rough if len(levels) == 3 else self._simulated(levels[-2], _STEPS // 2)
+        solution = self._solution(levels, self._simulated(fine, _STEPS), rough, error, edge)
         if not math.isfinite(fine.objective):
             raise SolveError("infeasible", "on the grid, no path from the start has a finite cost", solution)
         if not error <= self.tol * scale:
@@ -145,13 +159,44 @@ class _Refinement:
             solution = replace(solution, notes=(*solution.notes, short))
         return solution
 
+    def _simulated(self, level: _Level, steps: int) -> Runs:
+        self.run.progress("simulating the policy", 0, None)
+        return simulate(self.model, level.policy.unflagged, self.runs, steps, self.run.seed)
+
     def _spread(self, level: _Level) -> float:
         values = level.value.entries[0]
         return float(np.median(abs(values[np.isfinite(values)]))) if np.isfinite(values).any() else 0.0
 
-    def _placed(self, points: int) -> _Level:
-        """On a coarse grid that holds the paths of its own policy, and is not much larger."""
-        landmarks = far_places(self.model)
+    def _explored(self, points: int) -> _Level:
+        """Placed so that it also holds any better route that grids over far larger boxes find."""
+        model = self.model
+        level = self._placed(points, far_places(model))
+        held = np.array([level.lattice.lower, level.lattice.upper])
+
+        def followed(level: _Level, glance: bool = False) -> Runs:
+            return simulate(model, level.policy.unflagged, min(self.runs, 200), 100, seed=0, glance=glance)
+
+        def leave(runs: Runs) -> bool:
+            return bool((runs.least < held[0]).any() or (runs.greatest > held[1]).any())
+
+        incumbent, routes = cache(lambda: followed(level).cost), []
+        bar = level.objective + abs(level.objective) / 2  # a coarse grid may well make a route seem worse
+        for box in far_boxes(model, held):
+            try:
+                scout = self._solved(lattice_over(model, (points - 1) * _SCOUTING[self.dimension] + 1, box))
+            except SolveError:  # so far out the problem need not be well posed; widening judges the edges
+                continue
+            if scout.objective < bar and leave(followed(scout, glance=True)):
+                # So coarse a value proves nothing, but what its policy earns does.
+                runs = followed(scout)
+                if leave(runs) and not runs.violation_fraction and runs.cost < min(bar, incumbent()):
+                    routes.append(runs)
+        if not routes:
+            return level
+        return self._placed(points, hull(held, around(min(routes, key=lambda runs: runs.cost))))
+
+    def _placed(self, points: int, landmarks: Array) -> _Level:
+        """On a coarse grid that holds the landmarks and its own policy's paths, and is not much larger."""
         box = hull(landmarks, *([] if self.model.endless and self.model.stop else [reach(self.model, None)]))
         for _ in range(8):
             level = self._solved(lattice_over(self.model, points, box))
@@ -221,13 +266,15 @@ class _Refinement:
             lattice, value, policy, float(costs.mean()), policy.unflagged(t, self.starts).mean(axis=0)
         )
 
-    def _solution(self, levels: list[_Level], runs: Runs, error: float, edge: float) -> Solution:
+    def _solution(self, levels: list[_Level], runs: Runs, rough: Runs, error: float, edge: float) -> Solution:
         model, fine = self.model, levels[-1]
 
         def named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
             return {symbol.name: part for symbol, part in unflatten(symbols, flat).items()}
 
-        single = len(runs.terms) == 1
+        terms, terms_error = reconciled_terms(runs, rough, fine.objective, error)
+        what = "The path comes" if len(terms) < 2 else "The terms and the path come"
+        how = f"{self.runs:,} simulated runs" if self.runs > 1 else "a simulated run"
         return Solution(
             objective=fine.objective,
             error=error,
@@ -236,7 +283,7 @@ class _Refinement:
             sd=named(model.x, runs.x_sd),
             control=named(model.u, fine.control),
             control_error=named(model.u, 2 * abs(fine.control - levels[-2].control)),
-            terms=dict.fromkeys(runs.terms, fine.objective) if single else runs.terms,
+            terms=terms,
             diagnostics={
                 "points": list(fine.lattice.counts),
                 "lower": fine.lattice.lower,
@@ -244,12 +291,12 @@ class _Refinement:
                 "refinement_change": abs(fine.objective - levels[-2].objective),
                 "domain_error": edge,
                 "policy_cost": runs.cost,
-                "policy_cost_error": runs.error,
+                "policy_cost_error": math.hypot(runs.error, runs.cost - rough.cost),
+                "terms_error": terms_error,
+                "trajectory_error": named([*model.x, *model.u], path_errors(runs, rough)),
                 "violation_fraction": runs.violation_fraction,
             },
-            notes=()
-            if single
-            else ("The terms and the path are means over 1,000 simulated runs of the policy.",),
+            notes=(f"{what} from {how} of the policy.",),
             feedback=fine.policy,
             cost_to_go=fine.value,
         )
