@@ -159,3 +159,9 @@ def test_a_cost_that_turns_concave_gives_its_step():
 def test_no_state_at_all(horizon, objective, exact):
     solution = ocdsl.parse(f"time t in {horizon} \n control u \n minimize {objective}((u - 2)^2 + 1)").solve()
     assert (solution.objective, solution.control["u"]) == pytest.approx((exact, 2))
+
+
+def test_a_distant_target_is_measured_from_where_the_state_ends():
+    """The first solve loses this to cancellation. The cost is that of going from 1 to 0."""
+    lines = ["next(x) = x + u", "minimize total(u^2) + final((x - 1e9)^2)"]
+    assert solve(4, *lines, x="= 1e9 + 1").objective == pytest.approx(1 / 5, rel=1e-6)

@@ -91,6 +91,35 @@ def test_a_variance_alone_is_removed_by_holding_the_bond():
     assert solution.control["u"] == pytest.approx(0, abs=1e-6)
 
 
+def bold(sharpe, discrete):
+    """A market in which the variance of the best portfolio is (exp(sharpe) - 1)/4, and the bond earns 0.1."""
+    market = MARKET.replace("0.1*u", f"{0.2 * (sharpe / 2) ** 0.5}*u")
+    if discrete:
+        market = "time t in 0..100 | state x = 1 | control u | "
+        market += f"noise r ~ normal({np.expm1(sharpe / 100) ** 0.5}, 1) | next(x) = exp(0.001)*x + r*u | "
+    return market + "maximize final(x) - variance(final(x))"
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.parametrize("sharpe", [20, 26])
+def test_a_large_sharpe_ratio(sharpe, discrete):
+    solution, (mean, variance) = solve(bold(sharpe, discrete)), frontier(1, sharpe=sharpe)
+    assert abs(solution.objective - (mean - variance)) <= solution.error < 1e-6 * mean
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.parametrize(("sharpe", "weight"), [(32, 1), (32, 1e8), (100, 1)])
+def test_a_sharpe_ratio_beyond_floating_point_is_not_called_unbounded(sharpe, weight, discrete):
+    with pytest.raises(ocdsl.SolveError, match="floating point cannot") as caught:
+        solve(bold(sharpe, discrete) + f"*{weight}")
+    assert caught.value.status == "ill-conditioned"
+
+
+def test_a_concave_cost_that_outweighs_the_variance_has_no_bound():
+    with pytest.raises(ocdsl.SolveError, match="no bound"):
+        solve(MARKET + "minimize variance(final(x)) - 0.9*final(x^2)")
+
+
 def test_a_gain_without_risk_has_no_bound():
     with pytest.raises(ocdsl.SolveError, match="no bound"):
         solve(

@@ -203,6 +203,28 @@ def test_hidden_unstable_modes_are_left_alone_in_any_basis(seed, n, horizon, hid
     assert_allclose(solution.costate["x"][0], turn[:, :n] @ plain.costate["x"][0], atol=1e-6)
 
 
+@pytest.mark.parametrize(("n", "k", "rate"), [(2, 3, -0.01), (2, 4, -0.01), (10, 3, 3), (10, 5, 3)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hidden_mode_may_be_repeated_in_any_basis(seed, n, k, rate):
+    rng, text = (
+        np.random.default_rng(seed),
+        "time t in [0, inf] \n x' = A @ x + B @ u \n minimize integral(cost)",
+    )
+    d = {"A": rng.normal(size=(n, n)) / n**0.5 / 2 - np.eye(n) / 2, "B": rng.normal(size=(n, 1))}
+    d |= {"L": np.diag(np.isin(np.arange(n + 1), [0, n]) * 1.0), "x0": np.ones(n)}
+    turn = np.linalg.qr(rng.normal(size=(n + k, n + k)))[0]
+    a = np.block([[d["A"], np.zeros((n, k))], [rng.normal(size=(k, n)), rate * np.eye(k) + np.eye(k, k, 1)]])
+    seen = np.block([[turn.T[:n], np.zeros((n, 1))], [np.zeros(n + k), 1]])
+    larger = {
+        "A": turn @ a @ turn.T,
+        "B": turn[:, :n] @ d["B"],
+        "L": seen.T @ d["L"] @ seen,
+        "x0": turn.sum(1),
+    }
+    expected = control.care(d["A"], d["B"], d["L"][:n, :n], 1)[0].sum()
+    assert solve(n + k, 1, larger, text).objective == pytest.approx(expected, rel=1e-7)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("horizon", [9, np.inf])
 def test_free_controls_against_least_squares(seed, horizon):

@@ -11,6 +11,7 @@ from ocdsl.methods.riccati.stage import Noise, Stage, cleaned, definite, speed, 
 from ocdsl.model.expr import Array
 
 MOST_DOUBLINGS = 48  # a mode that has not decayed by then is at rest, to rounding
+_MOST_GROWTH = 100  # of a mode before it decays; rounding in a cost grows by the square
 
 
 class Diverges(Exception):
@@ -41,7 +42,7 @@ def quadratic_part(stage: Stage) -> Stage:
 class _Lyapunov:
     """Solves A'X + XA + W = 0 or X = A'XA + W for a stable A, by repeated squaring (Smith 1968)."""
 
-    def __init__(self, matrix: Array, discrete: bool) -> None:
+    def __init__(self, matrix: Array, discrete: bool, most: float = np.inf) -> None:
         self._entry: Array | None = None
         if not discrete and len(matrix):  # the Cayley transform
             shift, one = _cayley_shift(matrix), np.eye(len(matrix))
@@ -49,7 +50,7 @@ class _Lyapunov:
             self._entry, matrix = np.sqrt(2 * shift) * inverse, 2 * shift * inverse - one
         self._powers: list[Array] = []
         while not abs(matrix).max(initial=0) < 1e-9 or speed(matrix) > 1e-9:
-            if len(self._powers) == MOST_DOUBLINGS or not np.isfinite(matrix).all():
+            if len(self._powers) == MOST_DOUBLINGS or not abs(matrix).max() < most:
                 raise Diverges
             self._powers.append(matrix)
             matrix = matrix @ matrix
@@ -85,6 +86,7 @@ class Loop:
 
     @cached_property
     def _whole(self) -> Callable[[Array], Array] | None:
+        """None if a mode lasts, or swells so much that it is safer to leave it out where it is unseen."""
         try:
             return self._solver(None)
         except Diverges:
@@ -113,7 +115,7 @@ class Loop:
         part = self._part
         matrix = part.dynamics if basis is None else basis @ part.dynamics @ basis.T
         try:
-            plain = _Lyapunov(matrix, part.discrete)
+            plain = _Lyapunov(matrix, part.discrete, _MOST_GROWTH if basis is None else np.inf)
         except Diverges:
             raise Diverges(None if basis is None else _slowest(matrix, basis, part.discrete)) from None
         if not part.noise.multiplicative or not len(matrix):

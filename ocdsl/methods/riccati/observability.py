@@ -6,6 +6,7 @@ never passes for zero.
 
 from collections import deque
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 from ocdsl.model.expr import Array
 
 _UNSEEN = 1e-10  # of the terms that cancel in a number
-_Mode = tuple[complex, NDArray[np.complex128]]
+_LONGEST_CHAIN = 12  # rounding leaves the modes of a longer one far from parallel
+_Complex = NDArray[np.complex128]
+_Mode = tuple[complex, _Complex]
 
 
 def observed(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array:
@@ -49,8 +52,17 @@ def _krylov(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array
 
 def _hidden(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array:
     """Orthonormal columns that span some modes which the rows do not see (the test of Hautus, 1969)."""
+    rates, modes = (part.astype(complex) for part in np.linalg.eig(matrix))
+    faint = (abs(rows @ modes) <= _UNSEEN**0.5 * row_sizes @ abs(modes)).all(axis=0)
+    for span in _chains(matrix, rates[faint], modes[:, faint]):
+        escape = matrix @ span - span @ (span.T @ matrix @ span)
+        if all(
+            (abs(value).max(axis=1) <= _UNSEEN * size @ abs(span).max(axis=1)).all()
+            for value, size in ((rows @ span, row_sizes), (escape, sizes))
+        ):
+            return span
     found = np.zeros((len(matrix), 0))
-    for rate, mode in _candidates(rows, matrix):
+    for rate, mode in _candidates(rows, matrix, rates, modes):
         mode = np.where(abs(mode) > 1e-14, mode, 0)
         if (abs(rows @ mode) > _UNSEEN * row_sizes @ abs(mode)).any():
             continue
@@ -63,9 +75,22 @@ def _hidden(rows: Array, row_sizes: Array, matrix: Array, sizes: Array) -> Array
     return found
 
 
-def _candidates(rows: Array, matrix: Array) -> Iterator[_Mode]:
+def _chains(matrix: Array, rates: _Complex, modes: _Complex) -> Iterator[Array]:
+    """Orthonormal columns that span each Jordan chain of three or more among these modes.
+
+    Rounding splits k such modes by its k-th root, too far to find them one by one. But they stay nearly
+    parallel, and their polynomial is accurate.
+    """
+    for group in np.unique(abs(modes.T.conj() @ modes) > 0.999, axis=0):
+        if 2 < group.sum() <= _LONGEST_CHAIN:
+            whole = np.isin(rates, [rates[group], rates[group].conj()])
+            factors = ((matrix - rate * np.eye(len(matrix))) / abs(matrix).max() for rate in rates[whole])
+            if np.isfinite(product := reduce(np.matmul, factors).real).all():
+                yield np.linalg.svd(product)[2][-whole.sum() :].T
+
+
+def _candidates(rows: Array, matrix: Array, rates: _Complex, modes: _Complex) -> Iterator[_Mode]:
     """The eigenvectors; and, for a repeated eigenvalue, those mixes of its modes that the rows see least."""
-    rates, modes = np.linalg.eig(matrix)
     yield from zip(rates, modes.T, strict=True)
     norms = np.linalg.norm(rows, axis=1)
     rows, largest = rows[norms > 0] / norms[norms > 0, None], abs(matrix).max() or 1

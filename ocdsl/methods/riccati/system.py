@@ -114,7 +114,8 @@ class System:
         at = lru_cache(lambda: self.at(times))
         rates, costs, _ = self._readers
         last = np.eye(1, self.states + 1 + self.controls, self.states)[0] * self.discrete
-        dynamics = _with_column(self._mapped(rates(at)).mT, self.states, last).mT
+        moves = rates(at) - np.outer(self.centre, last)  # the next state too is measured from the centre
+        dynamics = _with_column(self._mapped(moves).mT, self.states, last).mT
         terms = [cost(at) for cost in costs]
         noise = self._constant_noise or self._noise(times)
         if self.theta:
