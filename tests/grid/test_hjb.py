@@ -86,6 +86,11 @@ CLOSED_FORMS = {
         "maximize integral(exp(-t/2)*log(c))",
         2 * np.log(0.5) - 2,
     ),
+    "average, unstable": (
+        f"time t in [0, inf]; state x = 0; control u; {WIENER}; dx = (x + u)*dt + dW; "
+        "minimize average((x^2 + u^2)/2)",
+        (1 + 2**0.5) / 2,
+    ),
     "speed limit": (
         "time t in [0, inf]; state x = 2; state v in [-0.7, 0.7] = 0; control u in [-1, 1]; x' = v; v' = u; "
         "stop when x <= 0; minimize integral(1)",
@@ -231,17 +236,133 @@ def test_the_error_covers_a_step_in_the_final_cost(bound, edge):
     assert abs(solution.objective - norm.cdf(edge - bound)) < solution.error < 0.01
 
 
-def test_a_step_in_the_final_cost_is_refused_if_the_control_is_unbounded():
-    problem = parsed(STEERED.format("", "integral(u^2/2) + final(3 if x < 1 else 0)"))
-    with pytest.raises(ocdsl.ProblemError, match="final cost jumps"):
-        problem.solve("hjb")
-    exact = -np.log(norm.sf(1) + norm.cdf(1) * np.exp(-3))
-    assert problem.solve().objective == pytest.approx(exact, rel=0.01)
+@pytest.mark.parametrize(("stop", "paths"), [("", 1), ("; stop when x >= 1", 2)])
+def test_a_step_in_the_final_cost_under_an_unbounded_control(stop, paths):
+    """exp(-J) is a mean over free paths, and twice as many touch 1 as end above it."""
+    text = STEERED.format("", "integral(u^2/2) + final(3 if x < 1 else 0)") + stop
+    solution, chance = parsed(text).solve("hjb", points=513), paths * norm.sf(1)
+    assert abs(solution.objective + np.log(chance + (1 - chance) * np.exp(-3))) < solution.error < 0.03
+
+
+def test_a_step_in_the_final_cost_counts_for_its_share_of_a_cell():
+    text = "time t in [0, 1]; state x = 0; control u in [-1, 1]; x' = u; minimize final(x < 0.525)"
+    assert on_lattice(text, [0], [1], (11,))[1].values[-1, 4:7] == pytest.approx([1, 0.75, 0])
 
 
 def test_a_final_cost_whose_pieces_meet_is_no_jump():
     solution = parsed(STEERED.format("", "integral(u^2/2) + final(x^2 if x > 0 else 0)")).solve("hjb")
     assert abs(solution.objective + np.log((1 + 3**-0.5) / 2)) < solution.error < 0.002
+
+
+PLANE = "state x = 0; state y = {}; control a; control b; x' = a; y' = b; time t in [0, 1]"
+FORCE = "time t in [0, 2]; state x = 0; state v = 1; x' = v; v' = u; minimize integral(u^2/2)"
+CONSTRAINED = {
+    "round an obstacle": (
+        "time t in [0, inf]; state x = 0; state y = 0; control a in [-pi, pi]; x' = cos(a); y' = sin(a); "
+        "require (x - 1)^2 + y^2 >= 0.25; stop when x >= 2; minimize integral(1); "
+        "domain x in [-0.3, 2.2], y in [-1, 1]",
+        0.75**0.5 + np.pi / 12 + 1,
+        0.08,
+    ),
+    "either side of a block": (
+        f"{PLANE.format(0)}; require x <= 0.5 or y >= 0.25; minimize integral((a^2 + b^2)/2) - final(x); "
+        "domain x in [-0.2, 1.4], y in [-0.2, 0.8]",
+        np.hypot(0.5, 0.25) - 1,  # a path of length 1, by the corner
+        0.05,
+    ),
+    "a position, under a force": (
+        f"{FORCE}; control u; require x <= 0.5; domain x in [-0.1, 0.5], v in [-0.5, 1.3]",
+        4 / 9,
+        0.05,
+    ),
+    "spending a share of wealth": (
+        f"time t in [0, 1]; state w in [0, inf] = 1; control c in [0, inf]; {WIENER}; "
+        "dw = -c*dt + 0.3*w*dW; require c <= w/4; maximize integral(sqrt(c))",
+        (1 - np.exp(-1.09 / 8)) * 4 / 1.09,
+        1e-4,
+    ),
+    "controls in a disc": (
+        "time t in [0, 1]; state x = 1; control a; control b; x' = a + 2*b; require a^2 + b^2 <= x^2; "
+        "maximize final(log(x)); domain x in [0.9, 10]",
+        5**0.5,
+        0.02,
+    ),
+    "a finite control, allowed late": (
+        "time t in [0, 1]; state x = 0; control u in {1, 2}; x' = u; require u == 1 or x >= 0.5; "
+        "maximize final(x); domain x in [-0.1, 1.6]",
+        1.5,
+        0.12,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONSTRAINED)
+def test_constraints_against_closed_forms(name):
+    text, exact, most = CONSTRAINED[name]
+    solution = parsed(text).solve("hjb", points=97)
+    assert abs(solution.objective - exact) <= solution.error + 1e-7 < most
+
+
+@pytest.mark.parametrize(
+    ("lines", "points", "most"),
+    [
+        ("x' = u; require x >= 1.5*sin(pi*t/2); minimize integral(u^2 + x^2)", 513, 0.15),
+        (
+            "control b; x' = u + b; require u + 2*b <= 2 - x; minimize integral(u^2 + b^2) - final(4*x)",
+            65,
+            1e-3,
+        ),
+    ],
+)
+def test_constraints_against_direct(lines, points, most):
+    problem = parsed(f"time t in [0, 2]; state x = 1; control u; {lines}")
+    found, other = problem.solve("hjb", points=points), problem.solve("direct")
+    assert abs(found.objective - other.objective) <= found.error + other.error + 1e-7 < most
+
+
+LINE = "time t in [0, 1]; state x = 0; control u; x' = u; minimize integral(u^2/2) + final((x - 2)^2)"
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (f"{LINE}; require x^2 >= 1e-4", "the start breaks"),
+        (f"{LINE}; require abs(x - 0.5123) >= 1e-4", "between the points"),
+        (f"{FORCE}; control u in [-1, 1]; require x <= 0.3", "above tol"),
+    ],
+)
+def test_a_broken_constraint_is_no_answer(text, reason):
+    with pytest.raises(ocdsl.SolveError, match=reason):
+        parsed(text).solve("hjb", points=49)
+
+
+SLANTED = f"time t in [0, 1]; state x = 0; state y = 0; {WIENER}; dx = dW; dy = {{}}*dW; minimize final({{}})"
+
+
+def test_noise_along_a_diagonal_leaves_a_ridge_along_it_alone():
+    text = SLANTED.format(-1, "abs(x + y)")
+    assert on_lattice(text, [-7, -7], [7, 7], (57, 57))[1].values[0, 28, 28] == pytest.approx(0, abs=1e-5)
+
+
+def test_slanted_noise_converges_at_a_kink_and_keeps_second_order_elsewhere():
+    def errors(cost, exact):
+        runs = (
+            on_lattice(SLANTED.format(0.6, cost), [-5, -5], [5, 5], (n + 1,) * 2)[1] for n in (32, 64, 128)
+        )
+        return [abs(t.values[0][tuple(np.array(t.values[0].shape) // 2)] - exact) for t in runs]
+
+    assert (orders(errors("abs(0.6*x - y)", 0)) > 0.4).all()
+    assert (orders(errors("cos(x + y/2)", np.exp(-(1.3**2) / 2))) > 1.8).all()
+
+
+def test_noise_may_run_along_a_constraint():
+    text = SLANTED.format(1, "x^2") + "; require x - y <= 1"
+    assert parsed(text).solve("hjb", points=49).objective == pytest.approx(1, abs=0.02)
+
+
+def test_implicit_steps_where_noise_makes_explicit_ones_too_short():
+    solution = ocdsl.load(PROBLEMS / "log_state.oc").solve("hjb", points=385)
+    assert abs(solution.objective - 1.417335) < solution.error < 0.01
 
 
 def test_breakdown_is_reported_with_its_time():
@@ -262,8 +383,14 @@ def test_breakdown_is_reported_with_its_time():
         ("time t in [0, 1]; x' = u; require final(x) == 0; minimize integral(u^2)", "constraint"),
         (
             f"time t in [0, 1]; {WIENER}; dx = u*dt + dW; require x >= 0; minimize integral(u^2)",
-            "across its bound",
+            "across its bound.*linear_bellman",
         ),
+        (
+            f"time t in [0, 1]; {WIENER}; dx = u*dt + dW; require x^2 >= t; minimize integral(u^4)",
+            "across this constraint",
+        ),
+        ("time t in [0, 1]; x' = u; require u == x; minimize integral(u^2)", "equality"),
+        ("time t in [0, inf]; x' = u; require x <= 1 + t; minimize integral(exp(-t)*u^2)", "depends on time"),
     ],
 )
 def test_refusals(lines, reason):

@@ -1,5 +1,6 @@
 """The Hamilton-Jacobi-Bellman equation on a grid: the global optimum and its feedback, for a few states."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ocdsl.methods.grid.refinement import GridOptions
@@ -11,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def _fit(model: "Model") -> None:
+    from ocdsl.methods.grid.hjb.breaches import refuse_noisy_walls
     from ocdsl.methods.grid.hjb.equation import equation
-    from ocdsl.methods.grid.hjb.exits import refuse_noisy_walls
     from ocdsl.methods.grid.hjb.minimiser import minimiser
     from ocdsl.methods.grid.refinement import fit_grid
 
@@ -22,10 +23,18 @@ def _fit(model: "Model") -> None:
 
 
 def _solve(model: "Model", options: GridOptions, run: Run) -> "Solution":
+    from ocdsl.methods.grid.hjb.breaches import check_seen, check_start
+    from ocdsl.methods.grid.hjb.equation import equation
     from ocdsl.methods.grid.hjb.solve import Solver
     from ocdsl.methods.grid.refinement import solve_on_grids
 
-    return solve_on_grids(model, options, run, Solver(model, options.threads, run.progress))
+    check_start(equation(model))
+    solution = solve_on_grids(model, options, run, Solver(model, options.threads, run.progress))
+    check_seen(equation(model), solution)
+    if equation(model).forbidding and solution.error is not None:
+        # The edge of an obstacle falls anywhere in its cells, so the last change can be small by luck.
+        return replace(solution, error=solution.error + solution.diagnostics["refinement_change"])
+    return solution
 
 
 HJB = Method("hjb", "continuous time with up to four states", GridOptions, _fit, _solve)

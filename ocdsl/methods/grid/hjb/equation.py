@@ -3,19 +3,20 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ocdsl.derive.structure import Feature, Unfit, active_noises, admit, cost, features, risk
+from ocdsl.methods.grid.hjb.requirements import Requirement, requirements
 from ocdsl.model.arrays import entries
-from ocdsl.model.calculus import derivative
+from ocdsl.model.calculus import degree, derivative, partial
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.functionals import discounted
-from ocdsl.model.graph import ZERO, apply, const, stack, substitute, symbol
+from ocdsl.model.graph import ZERO, apply, const, stack, substitute, symbol, where
 from ocdsl.model.model import Model, Quantity
 from ocdsl.model.rewrites import settled
 
@@ -32,6 +33,7 @@ _HONOURED = (
     Feature.ENDLESS,
     Feature.AVERAGE,
     Feature.STOP,
+    Feature.PATH_CONSTRAINT,
 )
 _MOST_CHOICES = 4096
 
@@ -44,6 +46,8 @@ class Control:
     lower: Expr
     upper: Expr
     of: Quantity
+    floors: tuple[Expr, ...] = ()  # further bounds, which move with the state or the time
+    ceilings: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,13 @@ class Equation:
     theta: Expr
     discount: float
     average: bool
+    forbidding: Sequence[Requirement]  # those that no real control can meet at once
+    limiting: Sequence[Requirement]  # the others
+    coupling: Sequence[Requirement]  # those of them that are no floor or ceiling
+
+    @property
+    def correlated(self) -> bool:
+        return any(entry is not ZERO for i, row in enumerate(self.covariance) for entry in row[:i])
 
     def at(self, points: Array, others: Mapping[Expr, ArrayLike]) -> Evaluator:
         """An evaluator at these states, one to a row."""
@@ -88,16 +99,24 @@ def equation(model: Model) -> Equation:
 
     running, terminal, discount = _costs(plain)
     separate = [control for control in model.controls if not control.set.real]
+    real = [
+        Control(*own, c)
+        for c in model.controls
+        if c.set.real
+        for own in zip(parts[c.symbol], entries(c.set.lower), entries(c.set.upper), strict=True)
+    ]
+    symbols = [control.symbol for control in real]
+    required = requirements(model, scalar, symbols)
+    for each in required:
+        if model.endless and model.time.symbol in each.test.symbols:
+            raise Unfit(each.span, "the horizon is infinite and a constraint depends on time")
+    limiting = [each for each in required if not each.test.symbols.isdisjoint(symbols)]
+    real, coupling = _narrowed(model, real, limiting)
     return Equation(
         model=model,
         states=[x for s in model.x for x in parts[s]],
         controls=[u for s in model.u for u in parts[s]],
-        real=[
-            Control(*ends, c)
-            for c in model.controls
-            if c.set.real
-            for ends in zip(parts[c.symbol], entries(c.set.lower), entries(c.set.upper), strict=True)
-        ],
+        real=real,
         finite=[u for control in separate for u in parts[control.symbol]],
         choices=_choices(model, separate),
         drift=[scalar(rate) for state in model.states for rate in entries(state.dynamics[0].rate)],
@@ -108,7 +127,32 @@ def equation(model: Model) -> Equation:
         theta=sensitive.exact if sensitive else ZERO,
         discount=discount,
         average=Feature.AVERAGE in features(model),
+        forbidding=[each for each in required if each not in limiting],
+        limiting=limiting,
+        coupling=coupling,
     )
+
+
+def _narrowed(
+    model: Model, real: Sequence[Control], limiting: Sequence[Requirement]
+) -> tuple[list[Control], list[Requirement]]:
+    """The controls, with the requirements that are linear in just one as its bounds. Then the rest."""
+    controls, rest = {control.symbol: control for control in real}, []
+    for each in limiting:
+        u, *others = each.test.symbols.intersection(controls)
+        if others or each.test.op not in ("le", "lt") or degree(gap := each.gaps[0], [u]) != 1:
+            rest.append(each)
+            continue
+        slope, control = partial(gap, u), controls[u]
+        edge = -substitute(gap, {u: ZERO}) / slope
+        if not slope.constant or model.value(slope) > 0:
+            ceiling = where(apply("lt", ZERO, slope), edge, const(math.inf))
+            control = replace(control, ceilings=(*control.ceilings, ceiling))
+        if not slope.constant or model.value(slope) < 0:
+            floor = where(apply("lt", slope, ZERO), edge, const(-math.inf))
+            control = replace(control, floors=(*control.floors, floor))
+        controls[u] = control
+    return list(controls.values()), rest
 
 
 def _costs(model: Model) -> tuple[Expr, Expr, float]:
@@ -171,8 +215,8 @@ def _choices(model: Model, controls: Sequence[Quantity]) -> list[list[float]]:
     for control in controls:
         allowed, size = control.set, control.symbol.size
         if allowed.members is None:
-            ends = (model.value(end).ravel() for end in (allowed.lower, allowed.upper))
-            for low, high in zip(*ends, strict=True):
+            bounds = (model.value(end).ravel() for end in (allowed.lower, allowed.upper))
+            for low, high in zip(*bounds, strict=True):
                 count = min(np.floor(high) - np.ceil(low), _MOST_CHOICES) + 1
                 factors.append([[np.ceil(low) + k] for k in range(int(count))])
         elif (members := model.value(allowed.members)).ndim == 1:
@@ -190,4 +234,15 @@ def nearest_zero(control: Control) -> Expr:
 
 
 def clipped(value: Expr, control: Control) -> Expr:
-    return apply("min", apply("max", value, control.lower), control.upper)
+    low, high = ends(control)
+    return apply("min", apply("max", value, low), high)
+
+
+def ends(control: Control) -> tuple[Expr, Expr]:
+    """Where it may lie now. Its own set prevails if the requirements leave nothing of it."""
+    low, high = control.lower, control.upper
+    for floor in control.floors:
+        low = apply("max", low, apply("min", floor, control.upper))
+    for ceiling in control.ceilings:
+        high = apply("min", high, apply("max", ceiling, control.lower))
+    return low, high

@@ -1,17 +1,14 @@
-"""Where paths leave: the edge of the stopping set between the points of a lattice, and walls."""
+"""Where paths leave: the edge of the stopping set between the points of a lattice."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ocdsl.derive.structure import Unfit
-from ocdsl.methods.grid.domain import limits
 from ocdsl.methods.grid.hjb.equation import Equation
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.model.expr import Array
+from ocdsl.model.graph import ZERO
 
 _BISECTIONS = 20
-_PROBES = 64
-_SILENT = 1e-24  # a variance that is only rounding
 
 
 def must_stop(equation: Equation, points: Array) -> NDArray[np.bool_]:
@@ -44,6 +41,19 @@ def cuts(equation: Equation, lattice: Lattice) -> Array:
     return found
 
 
+def clear(equation: Equation, lattice: Lattice, reach: Array) -> Array:
+    """1 where the points within this reach on each axis are on the grid, and none of them must stop."""
+    if not equation.correlated:
+        return np.zeros(1)
+    from scipy.ndimage import minimum_filter1d
+
+    free: Array = np.where(must_stop(equation, lattice.points), 0.0, 1.0).reshape(lattice.counts)
+    widths = [1 if row[i] is ZERO else 2 * int(reach[i]) + 1 for i, row in enumerate(equation.covariance)]
+    for axis, wraps in enumerate(lattice.periodic):
+        free = minimum_filter1d(free, widths[axis], axis, mode="wrap" if wraps else "constant")
+    return free.ravel()
+
+
 def continue_controls(equation: Equation, lattice: Lattice, controls: Array) -> None:
     """Gives the stopping set the real controls of the nearest points outside, so that a policy which
     interpolates still steers into it."""
@@ -56,19 +66,3 @@ def continue_controls(equation: Equation, lattice: Lattice, controls: Array) -> 
     for control in equation.real:
         table = controls[..., equation.controls.index(control.symbol)]
         table[:] = table[(slice(None), *nearest)]
-
-
-def refuse_noisy_walls(equation: Equation) -> None:
-    """Noise across a state's bound would break it, unless the process stops there."""
-    model, random = equation.model, np.random.default_rng(0)
-    bounds = limits(model)
-    spread = random.standard_normal((_PROBES, len(equation.states))) * np.logspace(-1, 2, _PROBES)[:, None]
-    owners = [state for state in model.states for _ in range(state.symbol.size)]
-    for side, axis in np.argwhere(np.isfinite(bounds)):
-        points = np.clip(spread, bounds[0], bounds[1])
-        points[:, axis] = bounds[side, axis]
-        others = {symbol: random.uniform(size=_PROBES) for symbol in (*equation.controls, model.time.symbol)}
-        noisy = equation.at(points, others)(equation.covariance[axis][axis]) > _SILENT
-        if not (state := owners[axis]).boundary and (noisy & ~must_stop(equation, points)).any():
-            reason = f"noise carries '{state.name}' across its bound; make it `reflecting`, or stop there"
-            raise Unfit(state.set.span, reason)

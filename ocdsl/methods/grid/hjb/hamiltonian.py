@@ -7,8 +7,10 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from ocdsl.lowering.kernel import Lowering, Scope
-from ocdsl.methods.grid.hjb.equation import Control, Equation
-from ocdsl.methods.grid.hjb.minimiser import finite_ends, minimiser
+from ocdsl.methods.grid.hjb.barrier import depth, towards
+from ocdsl.methods.grid.hjb.diffusion import filtered
+from ocdsl.methods.grid.hjb.equation import Control, Equation, clipped, ends
+from ocdsl.methods.grid.hjb.minimiser import minimiser
 from ocdsl.methods.grid.hjb.stencil import Axis, differences, mixed
 from ocdsl.model.expr import Expr
 from ocdsl.model.graph import ZERO
@@ -17,6 +19,8 @@ from ocdsl_codegen import BOOL, F64, I32, Argument, Value, any_lane, clamp, math
 _SCANNED = {1: 33, 2: 13, 3: 7}  # levels of each control, by the number of controls
 _HALVINGS = 14
 _MOST_MIXED = 9
+_PROJECTIONS, _LAST_RESORT = 4, 1e100
+_SLACK = 1e-6  # by which a control may miss a requirement, as a share of its size
 _FARTHEST = 1e6  # of a searched control that has no bound
 
 
@@ -37,11 +41,16 @@ class Hamiltonian:
         self._place[equation.model.time.symbol] = k.scalar("time", F64)
         self._value, self._size = values[point], values.size
         self._cuts, self._choices = k.input("cuts", F64), k.input("choices", F64)
+        self._toll, self._deepest = k.scalar("trespass", F64), k.scalar("deepest", F64)
+        self._clear = k.input("clear", F64)
         self._count = k.scalar("count of choices", I32)
-        self._found = [differences(values, point, axis, i, self._cut) for i, axis in enumerate(axes)]
+        tolled = bool(equation.model.constraints)
+        self._found = [differences(values, point, axis, i, self._cut, tolled) for i, axis in enumerate(axes)]
         self._second = {(i, i): d.curvature for i, d in enumerate(self._found)}
+        self._values, self._lean = values, {}
         for i, j in itertools.combinations(range(len(axes)), 2):
-            self._second[i, j] = self._second[j, i] = mixed(values, point, axes[i], axes[j])
+            self._second[i, j], self._lean[i, j] = mixed(values, point, axes[i], axes[j])
+            self._second[j, i] = self._second[i, j]
         self._central = [(d.behind + d.ahead) / 2 for d in self._found]
         self.terminal = self._at({})(equation.terminal)
 
@@ -66,12 +75,45 @@ class Hamiltonian:
             total = select(abs(total) < math.inf, total, self._at({**controls, **inside})(equation.running))
         for rate, found in zip(equation.drift, self._found, strict=True):
             total += at(rate) * select(at(rate) > 0, found.ahead, found.behind)
-        for (i, j), second in self._second.items():
-            if i <= j and equation.covariance[i][j] is not ZERO:
-                if equation.theta is not ZERO:
-                    second += at(equation.theta) * self._central[i] * self._central[j]
-                total += at(equation.covariance[i][j]) * (0.5 if i == j else 1) * second
+        total += self._spread(at)
+        if equation.theta is not ZERO:
+            for (i, p), (j, q) in itertools.product(enumerate(self._central), repeat=2):
+                if equation.covariance[i][j] is not ZERO:
+                    total += at(equation.covariance[i][j]) * at(equation.theta) * p * q / 2
+        return total + self._trespass(at, controls) if equation.forbidding or equation.limiting else total
+
+    def _spread(self, at: Scope) -> Value:
+        covariance, axes, total = self._equation.covariance, self._axes, self._value.like(0)
+        noisy = [i for i, row in enumerate(covariance) if row[i] is not ZERO]
+        for i in noisy:
+            total += at(covariance[i][i]) * 0.5 * self._second[i, i]
+        if not self._equation.correlated:
+            return total
+        for (i, j), lean in self._lean.items():
+            if covariance[i][j] is not ZERO:
+                total += at(covariance[i][j]) * self._second[i, j] + abs(at(covariance[i][j])) * lean
+        cells = {
+            (i, j): at(covariance[i][j]) * axes[i].inverse * axes[j].inverse for i in noisy for j in noisy
+        }
+        return filtered(total, cells, self._values, self._point, axes, self._clear[self._point] > 0)
+
+    def _trespass(self, at: Scope, controls: Mapping[Expr, Value]) -> Value:
+        """The toll for breaking requirements. Past a few cells it is flat, to keep the value gentle."""
+        equation, total = self._equation, self._value.like(0)
+        cells = {x: axis.spacing for x, axis in zip(equation.states, self._axes, strict=True)}
+        for each in equation.forbidding:
+            # A finite control can keep to its requirements at once, so it gets no grace.
+            deep = depth(each.test, at, {} if each.test.mentions("control") else cells)
+            total += maths.minimum(deep, self._deepest) * self._toll
+        if equation.limiting:
+            total += select(self._excess(controls) > 1, self._deepest * self._toll, 0)
         return total
+
+    def _excess(self, controls: Mapping[Expr, Value]) -> Value:
+        """How far the real controls are from their requirements, in units of the slack."""
+        equation, at = self._equation, self._at(controls)
+        sizes = {c.symbol: (1 + abs(controls[c.symbol])) * _SLACK for c in equation.real}
+        return sum((depth(each.test, at, sizes) for each in equation.limiting), self._value.like(0))
 
     def jumps(self, controls: Mapping[Expr, Value]) -> list[Jumps]:
         equation, at, found = self._equation, self._at(controls), []
@@ -152,8 +194,10 @@ class Hamiltonian:
         best = _Best(k.value(0.5, F64), symbols)
 
         def attempt(shares: dict[Expr, Value]) -> None:
-            controls = {c.symbol: self._stretched(c, shares[c.symbol]) for c in real}
-            best.offer(self.worth(chosen | controls), shares)
+            worth = self.worth(controls := self._placed(chosen, shares))
+            if self._equation.coupling:  # no gain makes up for breaking one
+                worth = select((excess := self._excess(controls)) > 1, excess * _LAST_RESORT, worth)
+            best.offer(worth, shares)
 
         attempt(best.where())
         with k.loop(levels ** len(real)) as number:
@@ -167,16 +211,26 @@ class Hamiltonian:
                     shares = best.where()
                     attempt(shares | {u: clamp(shares[u] + step.value * side, 0, 1)})
             step.value /= 2
-        return [self._stretched(control, best.where()[control.symbol]) for control in real]
+        found = self._placed(chosen, best.where())
+        return [found[u] for u in symbols]
 
-    def _stretched(self, control: Control, share: Value) -> Value:
-        at, ends = self._at({}), finite_ends(self._equation, control)
-        if len(ends) == 2:
-            return at(control.lower) * (1 - share) + at(control.upper) * share
+    def _placed(self, chosen: dict[Expr, Value], shares: Mapping[Expr, Value]) -> dict[Expr, Value]:
+        """The controls at these shares, brought to the edge of any requirement that they break."""
+        real, symbols = self._equation.real, list(shares)
+        found = chosen | {c.symbol: self._stretched(c, shares[c.symbol], self._at(chosen)) for c in real}
+        for each in list(self._equation.coupling) * _PROJECTIONS:
+            steps = towards(each.test, self._at(found), symbols)
+            at = self._at(found | {u: found[u] + step for u, step in zip(symbols, steps, strict=True)})
+            found |= {c.symbol: at(clipped(c.symbol, c)) for c in real}
+        return found
+
+    def _stretched(self, control: Control, share: Value, at: Scope) -> Value:
+        low, high = (at(end) for end in ends(control))
         rising, falling = share / (1 + 1 / _FARTHEST - share), (1 - share) / (share + 1 / _FARTHEST)
-        if not ends:
-            return (rising - falling) / 2
-        return at(control.lower) + rising if ends[0] is control.lower else at(control.upper) - falling
+        bounded_below = select(high < math.inf, low * (1 - share) + high * share, low + rising)
+        return select(
+            low > -math.inf, bounded_below, select(high < math.inf, high - falling, (rising - falling) / 2)
+        )
 
 
 class _Best:

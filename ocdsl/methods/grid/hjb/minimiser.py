@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from ocdsl.derive.structure import Unfit
-from ocdsl.methods.grid.hjb.equation import Control, Equation, clipped, nearest_zero
+from ocdsl.methods.grid.hjb.equation import Control, Equation, clipped, ends, nearest_zero
 from ocdsl.model.arrays import entries, solve
 from ocdsl.model.calculus import degree, partial
 from ocdsl.model.expr import Expr
@@ -40,7 +40,7 @@ def minimiser(equation: Equation) -> Minimiser:
     ]
     hamiltonian = apply("add", equation.running, *transport, *spread)
     for control in equation.real:
-        if degree(hamiltonian, [control.symbol]) == 1 and unbounded(equation, control):
+        if degree(hamiltonian, [control.symbol]) == 1 and _loose(equation, control):
             reason = f"control '{control.of.name}' is unbounded and enters linearly, so no value is best"
             raise Unfit(control.of.span, reason)
         _refuse_concave(equation, control, hamiltonian)
@@ -52,7 +52,7 @@ def minimiser(equation: Equation) -> Minimiser:
 
 
 def _refuse_concave(equation: Equation, control: Control, hamiltonian: Expr) -> None:
-    if unbounded(equation, control):
+    if _loose(equation, control):
         bend = partial(partial(hamiltonian, control.symbol), control.symbol)
         if bend.constant and equation.model.value(bend) < 0:
             reason = f"control '{control.of.name}' is unbounded, and the cost falls without limit as it grows"
@@ -63,12 +63,21 @@ def unbounded(equation: Equation, control: Control) -> bool:
     return len(finite_ends(equation, control)) < 2
 
 
+def _loose(equation: Equation, control: Control) -> bool:
+    """Unbounded, and in no requirement that might hold it."""
+    return unbounded(equation, control) and not any(
+        control.symbol in r.test.symbols for r in equation.coupling
+    )
+
+
 def finite_ends(equation: Equation, control: Control) -> list[Expr]:
-    return [end for end in (control.lower, control.upper) if np.isfinite(equation.model.value(end))]
+    return [end for end in ends(control) if not end.constant or np.isfinite(equation.model.value(end))]
 
 
 def _candidates(equation: Equation, hamiltonian: Expr) -> list[list[Expr]] | None:
     controls = equation.real
+    if equation.coupling:
+        return None
     order = degree(hamiltonian, [control.symbol for control in controls])
     if order <= 1 and len(controls) <= _MOST_SEARCHED:
         levels = [dict.fromkeys([nearest_zero(c), *finite_ends(equation, c)]) for c in controls]

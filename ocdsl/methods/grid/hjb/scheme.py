@@ -8,9 +8,10 @@ import numpy as np
 
 from ocdsl.lowering.kernel import Lowering
 from ocdsl.methods.grid.hjb.equation import Equation
-from ocdsl.methods.grid.hjb.exits import cuts
+from ocdsl.methods.grid.hjb.exits import clear, cuts
 from ocdsl.methods.grid.hjb.hamiltonian import Hamiltonian
 from ocdsl.methods.grid.hjb.stencil import INSET, locate
+from ocdsl.methods.grid.hjb.tolls import Tolls
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.model.expr import Array
 from ocdsl.model.graph import ZERO
@@ -31,9 +32,7 @@ class Report(NamedTuple):
 
 
 class Scheme:
-    """`tolls` are, for each axis, the cost of a unit of distance that a wall has to hold back."""
-
-    def __init__(self, equation: Equation, lattice: Lattice, tolls: Array, threads: int | None) -> None:
+    def __init__(self, equation: Equation, lattice: Lattice, tolls: Tolls, threads: int | None) -> None:
         self.equation, self.lattice, self._threads = equation, lattice, threads
         # With no end to the horizon, a path that could leave the grid might never pay again.
         edge = "reflecting" if equation.model.endless else "open"
@@ -45,11 +44,17 @@ class Scheme:
         self._tasks = math.ceil(self.size / _POINTS_A_TASK)
         self._fastest = np.zeros(self._tasks)
         self._report = np.zeros((3 + 2 * len(ends) + len(equation.controls), self.size))
-        self._axes = np.column_stack([lattice.lower, lattice.spacing, 0 * tolls, tolls, 0 * tolls - np.inf])
+        reach, unset = np.ceil(np.sqrt(lattice.cells) / 2), np.zeros(len(ends))
+        self._axes = np.column_stack(
+            [lattice.lower, lattice.spacing, unset, tolls.walls, unset - np.inf, unset, reach]
+        )
         fixed: dict[str, Any] = {
             **lowering.arguments(equation.model.value, equation.model.value),
             "blocks": math.ceil(self.size / self._tasks / lowering.kernel.lanes),
             "cuts": self.cuts,
+            "clear": clear(equation, lattice, reach),
+            "trespass": tolls.trespass,
+            "deepest": math.sqrt(max(lattice.cells)),
             "choices": equation.choices,
             "count of choices": len(equation.choices),
             "fastest": self._fastest,
@@ -80,7 +85,8 @@ class Scheme:
         table = values.reshape(self.counts)
         for number, count in enumerate(self.counts):
             steepest = np.abs(np.diff(table, axis=number)).max()
-            self._axes[number, 2] = (_FILTER * steepest / math.sqrt(count) or _UNFILTERED) * strength
+            most = _FILTER * steepest / math.sqrt(count) or _UNFILTERED
+            self._axes[number, [2, 5]] = most * strength, most * _FILTER / count
 
     def floor(self, least: float) -> None:
         """Nothing past an open end is taken to be lower than this."""

@@ -5,14 +5,11 @@ The matrix is that of the first-order scheme, and the residual that of the full 
 
 import copy
 import math
-from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import sparse
-from scipy.sparse import linalg
 
-from ocdsl.methods.grid.hjb.scheme import Report, Scheme
+from ocdsl.methods.grid.hjb.chain import Chain, Inverse
+from ocdsl.methods.grid.hjb.scheme import Scheme
 from ocdsl.methods.grid.refinement import Tables
 from ocdsl.methods.method import Progress
 from ocdsl.model.expr import Array
@@ -66,14 +63,14 @@ def _corrected(iteration: "_Iteration") -> bool:
 
 class _Iteration:
     def __init__(self, scheme: Scheme, guess: Array | None, progress: Progress) -> None:
-        self._scheme, self._progress, self._neighbours = scheme, progress, _neighbours(scheme)
+        self._scheme, self._progress, self._chain = scheme, progress, Chain(scheme)
         self.values, self.average = scheme.terminal(0) if guess is None else guess, 0.0
         rate = float(np.median(scheme.report(self.values, 0).jumps.sum((0, 1)))) + max(scheme.counts)
         self._length, self._longest = 1 / rate, _LONGEST * max(scheme.counts) ** 2 / rate
         if guess is not None:
             self._length *= max(scheme.counts)
         self._count, self._largest = 0, math.inf
-        self._inverse: Callable[[Array], Array] | None = None
+        self._inverse: Inverse | None = None
         self._stops = np.zeros(scheme.size, bool)
 
     def step(self, correcting: bool) -> float:
@@ -91,8 +88,7 @@ class _Iteration:
             self._inverse(right) if correcting and self._inverse and (stops == self._stops).all() else None
         )
         if change is None or not _shares(change, values).max() < _PROGRESS * self._largest:
-            matrix = _matrix(scheme, report, self._neighbours, stops, inertia)
-            self._inverse, self._stops = _inverse(matrix, len(scheme.counts)), stops
+            self._inverse, self._stops = self._chain.inverse(report, stops, discount + inertia), stops
             change = self._inverse(right)
         self._largest = float(_shares(change, values).max())
         if scheme.equation.average:
@@ -116,39 +112,3 @@ def _unsettled() -> SolveError:
         "the value does not settle: the cost may be infinite from some states of the grid. "
         "Discount it, end the horizon, or leave those states out with a `domain`",
     )
-
-
-def _neighbours(scheme: Scheme) -> NDArray[np.intp]:
-    """(axes, 2, points), with the ends joined or mirrored."""
-    numbers = np.arange(scheme.size).reshape(scheme.counts)
-    found = []
-    for axis, (count, ends) in enumerate(zip(scheme.counts, scheme.lattice.ends, strict=True)):
-        padded = np.pad(np.arange(count), 1, "wrap" if ends[0] == "periodic" else "reflect")
-        found.append([numbers.take(beside, axis).ravel() for beside in (padded[:-2], padded[2:])])
-    return np.array(found)
-
-
-def _matrix(
-    scheme: Scheme, report: Report, neighbours: NDArray[np.intp], stops: NDArray[np.bool_], inertia: float
-) -> sparse.csc_array:
-    rates = np.where(stops | (scheme.cuts > 0), 0, report.jumps)
-    rows = np.broadcast_to(np.arange(scheme.size), rates.shape)
-    used = rates > 0
-    moves = sparse.csc_array((rates[used], (rows[used], neighbours[used])), (scheme.size, scheme.size))
-    diagonal = np.where(stops, 1, report.stiffness + scheme.equation.discount + inertia)
-    return sparse.csc_array(sparse.diags_array(diagonal) - moves)
-
-
-def _inverse(matrix: sparse.csc_array, dimensions: int) -> Callable[[Array], Array]:
-    if dimensions <= 2:
-        # The matrix is diagonally dominant, so it needs no pivots.
-        try:
-            factors = linalg.splu(
-                matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
-            )
-        except RuntimeError:
-            raise _unsettled() from None
-        return lambda right: factors.solve(right)
-    scale = sparse.diags_array(1 / matrix.diagonal())
-    scaled, most = (scale @ matrix).tocsr(), 20 * math.ceil(matrix.shape[0] ** (1 / dimensions))
-    return lambda right: linalg.bicgstab(scaled, scale @ right, rtol=1e-3, maxiter=most)[0]

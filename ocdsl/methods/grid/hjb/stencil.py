@@ -20,6 +20,7 @@ class Axis:
         self.stride = k.input(f"stride {number}", I32)[0]
         table = k.input(f"axis {number}", F64)
         lower, spacing, self.filter, self.toll, self.floor = (table[place] for place in range(5))
+        self.bend_filter, self.reach = table[5], table[6]
         self.spacing, self.inverse = spacing, 1 / spacing
         self.coordinate = lower + position.astype(F64) * spacing
 
@@ -30,6 +31,13 @@ class Axis:
         beyond = {"periodic": to - (self.last + 1) * (1 if shift > 0 else -1), "reflecting": edge * 2 - to}
         landing = select(to > edge if shift > 0 else to < edge, beyond.get(end, edge), to)
         return (landing - self.position) * self.stride
+
+    def leap(self, shift: Value) -> Value:
+        """To a point less than the grid's width away, round a periodic end."""
+        if self.ends[0] == "periodic":
+            to, count = self.position + shift, self.last + 1
+            shift = select(to < 0, shift + count, select(to >= count, shift - count, shift))
+        return shift * self.stride
 
     def off_wall(self) -> Value:
         """The coordinate, a little inside if it is on a wall."""
@@ -64,7 +72,9 @@ class Differences:
     cuts: tuple[Value, Value]
 
 
-def differences(values: Argument, point: Value, axis: Axis, number: int, cut: Cut) -> Differences:
+def differences(
+    values: Argument, point: Value, axis: Axis, number: int, cut: Cut, tolled: bool
+) -> Differences:
     v = {shift: values[point + axis.offset(shift) if shift else point] for shift in range(-2, 3)}
     (down, cut_below), (up, cut_above) = (cut(number, side, v[side] - v[0]) for side in (-1, 1))
     below, above = v[-2] - 2 * v[-1] + v[0], v[2] - 2 * v[1] + v[0]
@@ -77,24 +87,36 @@ def differences(values: Argument, point: Value, axis: Axis, number: int, cut: Cu
     down, up = select(first, beyond, down), select(last, beyond, up)
     below = select(axis.near_edge(-1, 1), maths.maximum(bend, 0), below)
     above = select(axis.near_edge(1, 1), maths.maximum(bend, 0), above)
-    behind = select(cut_below > 0, 0, _correction(bend, below, axis.filter)) - down
-    ahead = up - select(cut_above > 0, 0, _correction(bend, above, axis.filter))
+    behind = select(cut_below > 0, 0, _correction(bend, below, axis.filter, tolled)) - down
+    ahead = up - select(cut_above > 0, 0, _correction(bend, above, axis.filter, tolled))
     scale = axis.inverse
     behind = select(axis.on_wall(-1), -axis.toll, behind * scale)
     ahead = select(axis.on_wall(1), axis.toll, ahead * scale)
     return Differences(behind, ahead, curvature * (scale * scale), (cut_below, cut_above))
 
 
-def _correction(here: Value, there: Value, most: Value) -> Value:
-    """What makes a one-sided difference third order: limited as by Koren (1993), then filtered."""
-    room = maths.minimum(maths.minimum(abs(here), abs(there)), most)
+def _correction(here: Value, there: Value, most: Value, tolled: bool) -> Value:
+    """What makes a one-sided difference third order: limited as by Koren (1993), then filtered.
+
+    A toll's cliff would make it overshoot into a false valley, so with one it is held to second order.
+    """
+    room = maths.minimum(abs(here), abs(there))
+    room = maths.minimum(room / 2 if tolled else room, most)
     return select(here * there > 0, clamp(here * (1 / 3) + there * (1 / 6), -room, room), 0)
 
 
-def mixed(values: Argument, point: Value, a: Axis, b: Axis) -> Value:
-    """The second derivative across two axes."""
-    corners = [[values[point + a.offset(i) + b.offset(j)] for j in (-1, 1)] for i in (-1, 1)]
-    twist = (corners[1][1] - corners[1][0]) - (corners[0][1] - corners[0][0])
+def mixed(values: Argument, point: Value, a: Axis, b: Axis) -> tuple[Value, Value]:
+    """The second derivative across two axes; and what to add for the stencil along the rising diagonal, or
+    to take away for the falling one."""
+    v = [
+        [values[point + i + j] for j in (b.offset(-1), 0, b.offset(1))]
+        for i in (a.offset(-1), 0, a.offset(1))
+    ]
+    twist = (v[2][2] - v[2][0]) - (v[0][2] - v[0][0])
+    bends = [row[0] - 2 * row[1] + row[2] for row in v]
+    lean = bends[0] - 2 * bends[1] + bends[2]
     for axis in (a, b):
-        twist = twist * select(axis.near_edge(-1) | axis.near_edge(1), axis.inverse, axis.inverse / 2)
-    return twist
+        edge = axis.near_edge(-1) | axis.near_edge(1)
+        twist *= select(edge, axis.inverse, axis.inverse / 2)
+        lean *= select(edge, 0, axis.inverse / 2)
+    return twist, lean
