@@ -118,6 +118,26 @@ def test_backward_with_two_states():
     assert abs(found.values[0] - exact).sum() / exact.sum() <= found.error < 0.1
 
 
+SPACE = (
+    "time t in [0, 1]\nstate x = 1, y = 0, z = 0\nnoise A, B, C\ndx = -x*dt + dA\ndy = dB\ndz = dC + dB/2\n"
+)
+
+
+def test_three_states(tmp_path):
+    found = follow(SPACE, points=25)
+    x, y, z = np.meshgrid(*found.axes.values(), indexing="ij")
+    exact = norm.pdf(x, 0.367879, 0.432332**0.5) * norm.pdf(y) * norm.pdf(z - y / 2)
+    assert abs(found.values[-1] - exact).sum() / exact.sum() <= found.error < 0.3
+    assert found.mass == pytest.approx(1, abs=1e-9)
+    assert found.sd[-1] ** 2 == pytest.approx([0.432332, 1, 1.25], rel=0.03)
+    assert len(found.plot(tmp_path / "d.png").axes) == 4
+
+
+def test_too_many_points_are_refused_with_the_memory():
+    with pytest.raises(ocdsl.ProblemError, match="GB"):
+        follow(SPACE, points=301)
+
+
 def test_killing_at_a_wall_with_slits():
     found = follow(STEERED + "\nrequire at(0.5, 2 < x < 3)", killed=True)
     assert found.mass[-1] == pytest.approx(norm.cdf(2 * 2**0.5) - norm.cdf(2**0.5), rel=1e-3)

@@ -9,6 +9,8 @@ from ocdsl.derive.structure import Unfit
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
 from ocdsl.methods.grid.linear.bellman import tables
+from ocdsl.methods.grid.linear.leap import Leaps
+from ocdsl.methods.grid.linear.march import March
 from ocdsl.methods.grid.linear.scope import linear_problem
 
 LINE = "time t in [0, 1]\nstate x = 1\ncontrol u\nnoise W\ndx = u*dt + dW\n"
@@ -109,11 +111,68 @@ def test_a_moving_wall():
     agrees(solve(LINE + "require x > t\nminimize integral(u^2/2)", points=97), -np.log(survives), 0.01)
 
 
-def test_too_small_a_lambda_gives_no_figure():
-    with pytest.raises(ocdsl.SolveError):
-        solve(
-            LINE.replace("W\ndx", "W ~ wiener(1e-5)\ndx") + "minimize integral(u^2/2) + final(x^2)", points=65
-        )
+def faint(text, nu):
+    return text.replace("noise W", f"noise W ~ wiener({nu})")
+
+
+def test_a_small_lambda():
+    agrees(solve(faint(LINE, 1e-5) + "minimize integral(u^2/2) + final(x^2)", points=65), 1 / 3 + 5.5e-6)
+
+
+def test_exact_targets_at_a_small_lambda():
+    solution = solve(faint(LINE, 1e-4) + "require final(x) in {-1, 2}\nminimize integral(u^2/2)", points=65)
+    agrees(solution, -1e-4 * norm.logpdf(1, 0, 0.01))
+    assert solution.control["u"] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_wall_at_a_small_lambda():
+    text = faint(LINE, 1e-4).replace("u*dt", "(u - 2)*dt") + "require x > 0\nminimize integral(u^2/2)"
+    direct, mirrored = norm.logcdf(-100), 4e4 + norm.logcdf(-300)
+    agrees(solve(text, points=257), -1e-4 * (direct + np.log1p(-np.exp(mirrored - direct))), 0.05)
+
+
+def spatial(count, nu, horizon, rest):
+    return (
+        f"time t in [0, {horizon}]\nstate x[{count}] = 0.5\ncontrol u[{count}]\n"
+        f"noise W[{count}] ~ wiener({nu})\ndx = u*dt + dW\n{rest}"
+    )
+
+
+def in_cube(text, count, half, points, march=March, steps=8):
+    """The tables, and J at the start."""
+    ends = (("open", "open"),) * count
+    lattice = Lattice(np.full(count, 0.5 - half), np.full(count, 0.5 + half), (points,) * count, ends)
+    model = ocdsl.parse(text).model
+    times = np.array([0.0] if model.endless else [0.0, 1.0])
+    found = tables(linear_problem(model), lattice, times, steps, lambda: None, march)
+    return found, found.values[0].ravel()[lattice.size // 2]
+
+
+def test_leaps_find_a_corner_between_points():
+    text = spatial(2, 1e-4, 1, "require final(x[1] > 1.53 and x[2] < 0.07)\nminimize integral(sum(u^2))/2")
+    exact = -1e-4 * (norm.logsf(103) + norm.logsf(43))
+    assert in_cube(text, 2, 1.5, 33, Leaps, 1)[1] == pytest.approx(exact, rel=5e-3)
+
+
+def test_leaps_settle_on_an_infinite_horizon():
+    text = spatial(1, 1e-4, "inf", "minimize average(sum(u^2 + x^2)/2 + 1)")
+    assert in_cube(text, 1, 2, 65, Leaps)[0].average == pytest.approx(1 + 5e-5, abs=2e-6)
+    text = spatial(1, 1e-4, "inf", "stop when abs(x[1]) >= 1\nminimize integral(sum(u^2) + 1)/2")
+    assert in_cube(text, 1, 2, 401, Leaps)[1] == pytest.approx(0.5, abs=0.011)  # to within a cell
+
+
+@pytest.mark.parametrize(("count", "nu", "march"), [(3, 1, March), (4, 1, March), (3, 1e-3, Leaps)])
+def test_three_and_four_states(count, nu, march):
+    text = spatial(count, nu, 1, "minimize integral(sum(u^2 + x^2))/2 + final(sum(x^2))/2")
+    assert in_cube(text, count, 2.5, 13, march)[1] == pytest.approx(count * (1 / 8 + nu / 2), rel=0.02)
+
+
+def test_infinite_horizons_with_three_states():
+    text = spatial(3, 1, "inf", "stop when sum(x^2) >= 4\nminimize integral(sum(u^2) + 1)/2")
+    r = 0.75**0.5
+    assert in_cube(text, 3, 2.6, 21)[1] == pytest.approx(np.log(np.sinh(2) / 2 * r / np.sinh(r)), rel=5e-3)
+    text = spatial(3, 1, "inf", "minimize average(sum(u^2 + x^2)/2)")
+    assert in_cube(text, 3, 4, 21)[0].average == pytest.approx(1.5, rel=0.015)
 
 
 def test_a_long_run_average_with_unstable_drift():
@@ -188,6 +247,7 @@ def test_agrees_with_riccati(text):
     ("text", "reason"),
     [
         (LINE.replace("control u", "control u in [-1, 1]") + "minimize integral(u^2)", "bounded"),
+        (spatial(5, 1, 1, "minimize integral(sum(u^2))"), "GB"),
         (LINE + "stop when x == 0\nminimize integral(u^2 + 1)", "equality"),
         (LINE.replace("[0, 1]", "[0, inf]") + "minimize integral(u^2 + x^2)", "infinite horizon"),
         (

@@ -26,7 +26,7 @@ def _solve(model: Model, options: GridOptions, run: Run) -> Solution:
 
 LINEAR_BELLMAN = Method(
     "linear_bellman",
-    "noisy problems of 1 or 2 states whose Bellman equation is linear",
+    "noisy problems of 1 to 4 states whose Bellman equation is linear",
     GridOptions,
     _fit,
     _solve,

@@ -9,23 +9,26 @@ from scipy.ndimage import distance_transform_edt
 
 from ocdsl.derive.structure import cost
 from ocdsl.derive.temperature import linearly_solvable
-from ocdsl.methods.grid.domain import lattice_for, lattice_over
+from ocdsl.methods.grid.domain import lattice_for, lattice_over, reach
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.linear.diffusion import Diffusion, Mask
-from ocdsl.methods.grid.linear.generator import chain, slope
-from ocdsl.methods.grid.linear.march import BLURS, March, extrapolated
+from ocdsl.methods.grid.linear.march import BLURS, March, extrapolated, snapshots
+from ocdsl.methods.grid.linear.motion import slope
 from ocdsl.methods.grid.linear.scope import LinearProblem, linear_problem
-from ocdsl.methods.grid.linear.stationary import ergodic, first_exit
-from ocdsl.methods.grid.refinement import GridOptions, Tables, solve_on_grids
+from ocdsl.methods.grid.linear.stationary import oversampling
+from ocdsl.methods.grid.refinement import GridOptions, Solver, Tables, solve_on_grids
 from ocdsl.methods.method import Run
 from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Array
-from ocdsl.model.flat import Jacobian, flatten
-from ocdsl.model.graph import ZERO
+from ocdsl.model.flat import Jacobian, flatten, unflatten
+from ocdsl.model.graph import ZERO, table
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
-from ocdsl.results.tables import GridValue
+from ocdsl.results.tables import GridPolicy, GridValue
 
+# By the number of states: the typical slope of log ψ, times the grid's width, that a chain can follow.
+_STEEP = {1: 150, 2: 80, 3: 60, 4: 40}
+_PILOT_POINTS = {1: 129, 2: 33, 3: 13, 4: 9}
 _TARGET_NOTE = (
     "An exact target has no finite cost. The objective is -λ log of the uncontrolled density at the targets, "
     "weighted by the costs."
@@ -38,28 +41,111 @@ def solve(model: Model, options: GridOptions, run: Run) -> Solution:
     tick = partial(run.progress, "solving the linear Bellman equation", 0, None)
     if diffusion.coldness < 0:
         _refuse_breakdown(diffusion, tick)
-    steps: dict[str, int] = {}
-
-    def solver(lattice: Lattice, times: Array) -> Tables:
-        # A lattice that is only wider keeps the time step, so that what changes is the effect of the edges.
-        pairs = steps.setdefault(f"{lattice.spacing.prod():.9e}", int(lattice.cells.max()))
-        return tables(problem, lattice, times, pairs, tick)
-
-    solution = solve_on_grids(model, options, run, solver)
-    _require_resolved(diffusion, solution)
+    solution = _on_grids(model, problem, options, run, tick)
     diagnostics = {**solution.diagnostics, "lambda": linearly_solvable(problem.model).temperature}
     notes = (*solution.notes, _TARGET_NOTE) if diffusion.targets else solution.notes
     return replace(solution, diagnostics=diagnostics, notes=notes)
 
 
+class _Steep(Exception):
+    """ψ changes too quickly for a Markov chain on any grid that is affordable."""
+
+
+def _on_grids(
+    model: Model, problem: LinearProblem, options: GridOptions, run: Run, tick: Callable[[], None]
+) -> Solution:
+    """By a Markov chain if that resolves ψ, since it is quicker and better at walls; otherwise by leaps."""
+    diffusion = problem.mixture[-1][1]
+    steps: dict[str, int] = {}
+    solved: list[Lattice] = []
+
+    def solver(march: type[March], lattice: Lattice, times: Array) -> Tables:
+        # A lattice that is only wider keeps the time step, so that what changes is the effect of the edges.
+        pairs = steps.setdefault(f"{march} {lattice.spacing.prod():.9e}", march.pairs_for(lattice))
+        if (len(lattice.counts) > 2 or march is not March) and not model.endless:
+            times = np.union1d(snapshots(diffusion, pairs), list(diffusion.penalties))
+        found = tables(problem, lattice, times, pairs, tick, march)
+        # Only a lattice that is being refined counts: the search for a domain tries far wider ones.
+        refined = any(
+            each.size < lattice.size
+            and np.array_equal([each.lower, each.upper], [lattice.lower, lattice.upper])
+            for each in solved
+        )
+        if march is March and refined and _is_steep(diffusion, found.values[0]):
+            raise _Steep
+        solved.append(lattice)
+        return found
+
+    try:
+        solution = solve_on_grids(model, options, run, partial(solver, March))
+        if _is_resolved(diffusion, solution):
+            return solution
+    except SolveError as error:
+        if error.status != "not converged":
+            raise
+    except _Steep:
+        pass
+    from ocdsl.methods.grid.linear.leap import Leaps, edge_error  # only these need numba
+
+    if diffusion.targets:
+        model = _reaching_targets(model, diffusion, partial(solver, Leaps))
+    solution = solve_on_grids(model, options, run, partial(solver, Leaps))
+    assert solution.error is not None
+    # Refining can leave an edge beside the same point, and so miss the error of placing it.
+    shift = edge_error(diffusion, solved[-2], tick)
+    if not shift:
+        return solution
+    solution = replace(solution, error=solution.error + shift)
+    if options.tol and not solution.error <= options.tol * abs(solution.objective):
+        raise SolveError(
+            "not converged", "the finest grid places an edge less exactly than tol asks", solution
+        )
+    return solution
+
+
+def _reaching_targets(model: Model, diffusion: Diffusion, solver: Solver) -> Model:
+    """With a domain. Under little noise, no pilot path comes near an exact target, so the usual search fails.
+
+    A box that holds no target gives a far higher cost, so it is trebled until the cost stops falling.
+    """
+    points, times = _PILOT_POINTS[len(diffusion.start)], np.linspace(*diffusion.span, 21)
+    box, last = reach(model, None), np.inf
+    for _ in range(12):
+        lattice = lattice_over(model, points, box)
+        found = solver(lattice, times)
+        frame = (found.times, lattice.lower, lattice.upper, lattice.periodic.astype(float))
+        value = GridValue(*frame, found.values).interpolated(times[:1], diffusion.start[None], 2)[0]
+        if value > last - abs(last) / 10:
+            break
+        box, last = box + np.outer([-1, 1], box[1] - box[0]), value
+    policy = GridPolicy(*frame, np.nan_to_num(found.controls), np.array(1.0))
+    lattice = lattice_over(model, points, reach(model, policy.unflagged))
+    lower, upper = (unflatten(model.x, end) for end in (lattice.lower, lattice.upper))
+    return replace(
+        model, domains={x: (table(lower[x]), table(upper[x])) for x in model.x} | dict(model.domains)
+    )
+
+
+def _is_steep(diffusion: Diffusion, values: Array) -> bool:
+    logs = diffusion.coldness * values / oversampling(diffusion)
+    changes = [abs(np.diff(logs, axis=k)) * count for k, count in enumerate(logs.shape)]
+    finite = [change[np.isfinite(change)] for change in changes]
+    return any(len(each) and np.quantile(each, 0.75) > _STEEP[logs.ndim] for each in finite)
+
+
 @np.errstate(all="ignore")
 def tables(
-    problem: LinearProblem, lattice: Lattice, times: Array, pairs: int, tick: Callable[[], None]
+    problem: LinearProblem,
+    lattice: Lattice,
+    times: Array,
+    pairs: int,
+    tick: Callable[[], None],
+    march: type[March] = March,
 ) -> Tables:
     values, average = np.zeros((len(times), lattice.size)), None
     for share, diffusion in problem.mixture:
         (fine, rate), (coarse, rough) = (
-            _logs(diffusion, lattice, times, pairs, blur, tick) for blur in BLURS
+            march(diffusion, lattice, blur, tick, pairs).logs(times) for blur in BLURS
         )
         values -= share * extrapolated(fine, coarse) / diffusion.coldness
         average = None if rate is None or rough is None else (2 * rate - rough) / diffusion.coldness
@@ -75,36 +161,16 @@ def tables(
     return Tables(times, values.reshape(shape), controls.reshape(*shape, -1), average)
 
 
-def _logs(
-    diffusion: Diffusion, lattice: Lattice, times: Array, pairs: int, blur: int, tick: Callable[[], None]
-) -> tuple[Array, float | None]:
-    """log ψ at each time, and its rate of decay if the cost is an average."""
-    if not diffusion.model.endless:
-        return March(diffusion, lattice, blur, tick, pairs).backward(times), None
-    stride = _oversampling(diffusion)
-    lattice = lattice.with_cells(stride * lattice.cells)
-    rates = chain(diffusion, lattice, times[0], blur)
-    logs, decay = (first_exit(rates, lattice, tick), None) if diffusion.model.stop else ergodic(rates, tick)
-    return logs[None, ::stride], decay
-
-
-def _oversampling(diffusion: Diffusion) -> int:
-    """With one state and no time, a finer grid costs little. It keeps the first, wide ones honest."""
-    return 16 if diffusion.model.endless and len(diffusion.start) == 1 else 1
-
-
 @np.errstate(all="ignore")
-def _require_resolved(diffusion: Diffusion, solution: Solution) -> None:
+def _is_resolved(diffusion: Diffusion, solution: Solution) -> bool:
     """Grids that are all much too coarse for ψ can agree with each other."""
     value = solution.cost_to_go
     assert isinstance(value, GridValue)
     steps = np.diag((value.upper - value.lower) / solution.diagnostics["points"])
     x = diffusion.start + np.vstack([0 * steps[0], steps, -steps])
     logs = diffusion.coldness * value.interpolated(np.full(len(x), value.times[0]), x, 2)
-    if abs(logs - logs[0])[np.isfinite(logs)].max(initial=0) > _oversampling(diffusion) / 2:
-        raise SolveError(
-            "not converged", "λ is too small for the finest grid to resolve ψ; try hjb", solution
-        )
+    most = oversampling(diffusion) / 2 if len(steps) < 3 else 1.5
+    return bool(abs(logs - logs[0])[np.isfinite(logs)].max(initial=0) <= most)
 
 
 @np.errstate(all="ignore")
@@ -136,8 +202,8 @@ class _Law:
         lattice = self.lattice
         at = self.diffusion.at(t, lattice.points)
         known: Mask = (self.diffusion.inside(at) & np.isfinite(values)).reshape(lattice.counts)
-        table = np.where(known, values.reshape(lattice.counts), np.nan)
-        gradient = np.stack([slope(table, lattice, k).ravel() for k in range(table.ndim)], axis=-1)
+        masked = np.where(known, values.reshape(lattice.counts), np.nan)
+        gradient = np.stack([slope(masked, lattice, k).ravel() for k in range(known.ndim)], axis=-1)
         for end, kinds in zip((lattice.lower, lattice.upper), np.array(lattice.ends).T, strict=True):
             gradient[(lattice.points == end) & (kinds == "reflecting")] = 0
         pulled, weight = np.einsum("nij,ni->nj", self.gain(at), gradient), self.weight(at)

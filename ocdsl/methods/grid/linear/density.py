@@ -13,8 +13,8 @@ from ocdsl.methods.closed_loop import Policy
 from ocdsl.methods.grid.domain import lattice_for, limits
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.linear.diffusion import Diffusion
-from ocdsl.methods.grid.linear.generator import cell_mean, slope
 from ocdsl.methods.grid.linear.march import BLURS, March, extrapolated
+from ocdsl.methods.grid.linear.motion import cell_mean, slope
 from ocdsl.methods.grid.linear.scope import SHARED, passive_diffusion
 from ocdsl.methods.method import Progress, Run
 from ocdsl.methods.sampling.requirements import Requirements
@@ -29,10 +29,14 @@ from ocdsl.results.solution import SolveError
 from ocdsl.results.tables import GridPolicy
 
 _SNAPSHOTS = 21
-_FIRST_CELLS, _MOST_CELLS, _MOST_POINTS = {1: 160, 2: 40}, {1: 2000, 2: 120}, {1: 20_001, 2: 501}
-_MOST_WIDENINGS = {1: 5, 2: 3}
+# By the number of states. Refining stops once past `_MOST_CELLS`, or `_DEAR_CELLS` if a solve is dear.
+_FIRST_CELLS = {1: 160, 2: 40, 3: 20, 4: 12}
+_MOST_CELLS, _DEAR_CELLS = {1: 2000, 2: 120, 3: 30, 4: 20}, {1: 1000, 2: 60, 3: 30, 4: 20}
+_MOST_POINTS = 20_001  # an axis: there are as many time steps
+_MOST_BYTES = 4e9
+_MOST_WIDENINGS = {1: 5, 2: 3, 3: 2, 4: 1}
 _TOL = 1e-3
-_EDGE = {1: 1e-6, 2: 1e-4}  # the share of the mass that an open end may hold
+_EDGE = {1: 1e-6, 2: 1e-4, 3: 1e-3, 4: 3e-3}  # the share of the mass that an open end may hold
 # These change the best control, and not how paths move under a given one.
 _IDLE = (
     Feature.NO_OBJECTIVE,
@@ -58,9 +62,10 @@ def density(
     """Raises Unfit for a problem that it cannot honour."""
     diffusion = _diffusion(model, killed, policy)
     count = size(model.x)
-    dear = 1 + (backward or not diffusion.steady)  # a wider grid, or a new matrix at every step
-    if points is not None and not 17 <= points <= (most := _MOST_POINTS[count] // dear):
-        raise ProblemError(f"points must be from 17 to {most} for this problem, not {points}")
+    dear = backward or not diffusion.steady  # a wider grid, or a new matrix at every step
+    most = (_DEAR_CELLS if dear else _MOST_CELLS)[count]
+    if points is not None:
+        _refuse_size(points, count, backward)
     tick = functools.partial(progress, "following the density", 0, None)
     with np.errstate(all="ignore"):
         lattice = _placed(diffusion, tick)
@@ -71,9 +76,21 @@ def density(
             lattice = lattice.refined() if points is None else lattice.with_cells(points - 1)
             fine = solve(diffusion, lattice, tick)
             error = fine.distance(coarse) + fine.error
-            if points or error <= _TOL or lattice.cells.max() > _MOST_CELLS[count] / dear**2:
+            if points or error <= _TOL or lattice.cells.max() > most:
                 return replace(fine, error=error)
             coarse = fine
+
+
+def _refuse_size(points: int, count: int, backward: bool) -> None:
+    solved = points * (1.5 ** _MOST_WIDENINGS[count] if backward else 1)
+    need = 8 * _SNAPSHOTS * (5 if backward else 10 + 2 * count) * float(solved) ** count
+    if need > _MOST_BYTES:
+        raise ProblemError(
+            f"{points} points an axis need {need / 1e9:.3g} GB, of {_MOST_BYTES / 1e9:.0f} allowed; "
+            "give fewer, or simulate"
+        )
+    if not 17 <= points <= _MOST_POINTS:
+        raise ProblemError(f"points must be from 17 to {_MOST_POINTS}, not {points}")
 
 
 def _diffusion(model: Model, killed: bool, policy: Policy | None) -> Diffusion:
@@ -181,7 +198,8 @@ def _forward(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]) -
     totals = logsumexp(runs, axis=2, keepdims=True)
     shares = np.exp(runs - totals)
     means = shares @ x
-    variances = (shares[..., None] * (x - means[:, :, None]) ** 2).sum(axis=2)
+    centre = x.mean(axis=0)
+    variances = shares @ (x - centre) ** 2 - (means - centre) ** 2
     # Where the finer chain has less, extrapolating logarithms keeps the density positive.
     fine, coarse = shares
     share = np.where(fine < coarse, fine * (fine / coarse), 2 * fine - coarse)
@@ -219,15 +237,16 @@ def _backward(diffusion: Diffusion, lattice: Lattice, tick: Callable[[], None]) 
 
     Its error is what the last widening changed.
     """
-    wide, found = lattice, []
-    for widenings in range(_MOST_WIDENINGS[len(lattice.counts)]):
-        wide = wide.widened(*limits(diffusion.model))
+    most = _MOST_WIDENINGS[len(lattice.counts)]
+    wide, found = lattice.widened(*limits(diffusion.model)) if most > 1 else lattice, []
+    for widenings in range(max(most, 2)):
         whole = _kolmogorov(diffusion, wide, int(lattice.cells.max()), tick)
         offsets = np.round((lattice.lower - wide.lower) / lattice.spacing).astype(int)
         window = [slice(first, first + count) for first, count in zip(offsets, lattice.counts, strict=True)]
         found.append(replace(whole, axes=_axes(diffusion.model, lattice), values=whole.values[:, *window]))
         if widenings and (change := found[-1].distance(found[-2])) <= _TOL / 4:
             break
+        wide = wide.widened(*limits(diffusion.model))
     return replace(found[-1], error=change)
 
 

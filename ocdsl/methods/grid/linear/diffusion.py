@@ -11,6 +11,7 @@ from ocdsl.derive.probes import probes
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.derive.temperature import covariance_times
 from ocdsl.methods.closed_loop import Policy
+from ocdsl.methods.grid.refinement import fit_grid
 from ocdsl.methods.sampling.requirements import Target
 from ocdsl.model.calculus import degree
 from ocdsl.model.evaluate import Evaluator
@@ -20,7 +21,6 @@ from ocdsl.model.graph import INF, ZERO
 from ocdsl.model.model import Model
 
 Mask = NDArray[np.bool_]
-MOST_STATES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,8 @@ class Diffusion:
 
     def covariance(self, at: Evaluator) -> Array:
         """G ν Gᵀ at each point."""
-        covariance: Array = self._gains(at) @ self._variances(at) @ self._gains(at).swapaxes(-1, -2)
+        gains = self._gains(at)
+        covariance: Array = gains @ self._variances(at) @ gains.swapaxes(-1, -2)
         return covariance
 
     def stopped(self, at: Evaluator) -> Mask:
@@ -112,9 +113,7 @@ class Diffusion:
     def admit(self) -> None:
         """Raise Unfit for what the generator cannot discretise."""
         model, found = self.model, features(self.model)
-        if not 0 < (count := size(model.x)) <= MOST_STATES:
-            span = model.states[-1].span if model.states else model.time.span
-            raise Unfit(span, f"there are {count} states, and this grid takes 1 or {MOST_STATES}")
+        fit_grid(model)
         conditions = [(c.condition, c.span) for c in model.constraints if not c.once]
         for condition, span in conditions + ([(model.stop.condition, model.stop.span)] if model.stop else []):
             if any(e.op in ("eq", "ne") and not e.constant for e in postorder(condition)):
