@@ -320,6 +320,17 @@ def test_constraints_against_direct(lines, points, most):
     assert abs(found.objective - other.objective) <= found.error + other.error + 1e-7 < most
 
 
+def test_the_error_covers_an_edge_that_stays_on_one_point_as_the_grid_is_refined():
+    text = (
+        "time t in [0, 2]; state x = 0; control u; x' = u; require t < 1 or x >= 1; "
+        "minimize integral(u^2/2); domain x in [-1.05, 3.15]"
+    )
+    solution = parsed(text).solve("hjb", points=385)
+    assert abs(solution.objective - 0.5) < solution.error < 0.03
+    with pytest.raises(ocdsl.SolveError, match="edge leaves an error"):
+        parsed(text).solve("hjb", points=385, tol=0.02)
+
+
 LINE = "time t in [0, 1]; state x = 0; control u; x' = u; minimize integral(u^2/2) + final((x - 2)^2)"
 
 

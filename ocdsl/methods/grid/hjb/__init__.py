@@ -27,13 +27,16 @@ def _solve(model: "Model", options: GridOptions, run: Run) -> "Solution":
     from ocdsl.methods.grid.hjb.equation import equation
     from ocdsl.methods.grid.hjb.solve import Solver
     from ocdsl.methods.grid.refinement import solve_on_grids
+    from ocdsl.results.solution import SolveError
 
     check_start(equation(model))
-    solution = solve_on_grids(model, options, run, Solver(model, options.threads, run.progress))
+    solver = Solver(model, options.threads, run.progress)
+    solution = solve_on_grids(model, options, run, solver)
     check_seen(equation(model), solution)
-    if equation(model).forbidding and solution.error is not None:
-        # The edge of an obstacle falls anywhere in its cells, so the last change can be small by luck.
-        return replace(solution, error=solution.error + solution.diagnostics["refinement_change"])
+    if snapping := solver.obstacle_error():
+        solution = replace(solution, error=solution.error + snapping)
+        if options.tol and solution.error > options.tol * sum(map(abs, solution.terms.values())):
+            raise SolveError("not converged", "a constraint's edge leaves an error above tol", solution)
     return solution
 
 

@@ -42,7 +42,7 @@ class Hamiltonian:
         self._value, self._size = values[point], values.size
         self._cuts, self._choices = k.input("cuts", F64), k.input("choices", F64)
         self._toll, self._deepest = k.scalar("trespass", F64), k.scalar("deepest", F64)
-        self._clear = k.input("clear", F64)
+        self._grace, self._clear = k.scalar("grace", F64), k.input("clear", F64)
         self._count = k.scalar("count of choices", I32)
         tolled = bool(equation.model.constraints)
         self._found = [differences(values, point, axis, i, self._cut, tolled) for i, axis in enumerate(axes)]
@@ -75,36 +75,37 @@ class Hamiltonian:
             total = select(abs(total) < math.inf, total, self._at({**controls, **inside})(equation.running))
         for rate, found in zip(equation.drift, self._found, strict=True):
             total += at(rate) * select(at(rate) > 0, found.ahead, found.behind)
-        total += self._spread(at)
+        total = self._with_spread(total, at)
         if equation.theta is not ZERO:
             for (i, p), (j, q) in itertools.product(enumerate(self._central), repeat=2):
                 if equation.covariance[i][j] is not ZERO:
                     total += at(equation.covariance[i][j]) * at(equation.theta) * p * q / 2
         return total + self._trespass(at, controls) if equation.forbidding or equation.limiting else total
 
-    def _spread(self, at: Scope) -> Value:
-        covariance, axes, total = self._equation.covariance, self._axes, self._value.like(0)
+    def _with_spread(self, rest: Value, at: Scope) -> Value:
+        covariance, axes = self._equation.covariance, self._axes
         noisy = [i for i, row in enumerate(covariance) if row[i] is not ZERO]
-        for i in noisy:
-            total += at(covariance[i][i]) * 0.5 * self._second[i, i]
+        terms = [at(covariance[i][i]) * 0.5 * self._second[i, i] for i in noisy]
         if not self._equation.correlated:
-            return total
+            return sum(terms, rest)
+        total = sum(terms[1:], terms[0])
         for (i, j), lean in self._lean.items():
             if covariance[i][j] is not ZERO:
                 total += at(covariance[i][j]) * self._second[i, j] + abs(at(covariance[i][j])) * lean
         cells = {
             (i, j): at(covariance[i][j]) * axes[i].inverse * axes[j].inverse for i in noisy for j in noisy
         }
-        return filtered(total, cells, self._values, self._point, axes, self._clear[self._point] > 0)
+        return rest + filtered(total, cells, self._values, self._point, axes, self._clear[self._point] > 0)
 
     def _trespass(self, at: Scope, controls: Mapping[Expr, Value]) -> Value:
         """The toll for breaking requirements. Past a few cells it is flat, to keep the value gentle."""
         equation, total = self._equation, self._value.like(0)
         cells = {x: axis.spacing for x, axis in zip(equation.states, self._axes, strict=True)}
         for each in equation.forbidding:
-            # A finite control can keep to its requirements at once, so it gets no grace.
-            deep = depth(each.test, at, {} if each.test.mentions("control") else cells)
-            total += maths.minimum(deep, self._deepest) * self._toll
+            deep = clamp(depth(each.test, at, cells) - self._grace, 0, self._deepest)
+            if each.test.mentions("control"):  # a finite one, which can keep to it at once
+                deep = select(deep > 0, self._deepest, 0)
+            total += deep * self._toll
         if equation.limiting:
             total += select(self._excess(controls) > 1, self._deepest * self._toll, 0)
         return total

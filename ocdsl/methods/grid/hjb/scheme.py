@@ -54,6 +54,7 @@ class Scheme:
             "cuts": self.cuts,
             "clear": clear(equation, lattice, reach),
             "trespass": tolls.trespass,
+            "grace": tolls.grace,
             "deepest": math.sqrt(max(lattice.cells)),
             "choices": equation.choices,
             "count of choices": len(equation.choices),

@@ -1,5 +1,7 @@
 """The HJB equation of one model, on one lattice after another."""
 
+from functools import partial
+
 import numpy as np
 
 from ocdsl.methods.grid.hjb.equation import equation
@@ -18,16 +20,26 @@ class Solver:
     def __init__(self, model: Model, threads: int | None, progress: Progress) -> None:
         self._equation, self._threads, self._progress = equation(model), threads, progress
         self._last: tuple[Lattice, Array] | None = None
+        self._times = np.zeros(0)
         self._pricing = Pricing(self._equation)
 
     def __call__(self, lattice: Lattice, times: Array) -> Tables:
-        tolls = self._pricing(lattice, lambda coarse, trial: self._solved(coarse, times, trial))
-        tables = self._solved(lattice, times, tolls)
+        tolls = self._pricing(lattice, partial(self._solved, times))
+        tables = self._solved(times, lattice, tolls)
         continue_controls(self._equation, lattice, tables.controls)
         self._last = lattice, tables.values[0].copy()
+        self._times = times
         return tables
 
-    def _solved(self, lattice: Lattice, times: Array, tolls: Tolls) -> Tables:
+    def obstacle_error(self) -> float:
+        """Of the last lattice. An obstacle's edge can snap to the same point on several in a row, so their
+        changes do not show it."""
+        if not (self._equation.forbidding and self._last):
+            return 0.0
+        with np.errstate(all="ignore"):
+            return self._pricing.cell_worth(self._last[0], partial(self._solved, self._times))
+
+    def _solved(self, times: Array, lattice: Lattice, tolls: Tolls) -> Tables:
         scheme = Scheme(self._equation, lattice, tolls, self._threads)
         if not self._equation.model.endless:
             return march(scheme, times, self._progress)
