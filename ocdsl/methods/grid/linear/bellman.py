@@ -9,18 +9,18 @@ from scipy.ndimage import distance_transform_edt
 
 from ocdsl.derive.structure import cost
 from ocdsl.derive.temperature import linearly_solvable
-from ocdsl.methods.grid.domain import lattice_for, lattice_over, reach
+from ocdsl.methods.grid.domain import far_places, hull, lattice_for, lattice_over, reach
 from ocdsl.methods.grid.lattice import Lattice
 from ocdsl.methods.grid.linear.diffusion import Diffusion, Mask
 from ocdsl.methods.grid.linear.march import BLURS, March, extrapolated, snapshots
 from ocdsl.methods.grid.linear.motion import slope
 from ocdsl.methods.grid.linear.scope import LinearProblem, linear_problem
 from ocdsl.methods.grid.linear.stationary import oversampling
-from ocdsl.methods.grid.refinement import GridOptions, Solver, Tables, solve_on_grids
+from ocdsl.methods.grid.refinement import MOST_STATES, GridOptions, Solver, Tables, solve_on_grids
 from ocdsl.methods.method import Run
 from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Array
-from ocdsl.model.flat import Jacobian, flatten, unflatten
+from ocdsl.model.flat import Jacobian, flatten, size, unflatten
 from ocdsl.model.graph import ZERO, table
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
@@ -28,6 +28,7 @@ from ocdsl.results.tables import GridPolicy, GridValue
 
 # By the number of states: the typical slope of log ψ, times the grid's width, that a chain can follow.
 _STEEP = {1: 150, 2: 80, 3: 60, 4: 40}
+_MOST_BYTES, _WORKSPACE = 8e9, 150  # the latter in numbers a point, beside the snapshots
 _PILOT_POINTS = {1: 129, 2: 33, 3: 13, 4: 9}
 _TARGET_NOTE = (
     "An exact target has no finite cost. The objective is -λ log of the uncontrolled density at the targets, "
@@ -64,6 +65,12 @@ def _on_grids(
         pairs = steps.setdefault(f"{march} {lattice.spacing.prod():.9e}", march.pairs_for(lattice))
         if (len(lattice.counts) > 2 or march is not March) and not model.endless:
             times = np.union1d(snapshots(diffusion, pairs), list(diffusion.penalties))
+        if (need := 8 * lattice.size * (len(times) * (3 + 2 * size(model.u)) + _WORKSPACE)) > _MOST_BYTES:
+            shape = " × ".join(map(str, lattice.counts))
+            raise SolveError(
+                "unsupported",
+                f"{shape} points need {need / 1e9:.3g} GB; give a `domain`, or use path_integral",
+            )
         found = tables(problem, lattice, times, pairs, tick, march)
         # Only a lattice that is being refined counts: the search for a domain tries far wider ones.
         refined = any(
@@ -76,8 +83,11 @@ def _on_grids(
         solved.append(lattice)
         return found
 
+    # With four states a widened grid is too large to refine, and with a domain widening is only a test.
+    fixed = len(diffusion.start) == MOST_STATES
+    usual = _within(model, hull(far_places(model), reach(model, None))) if fixed else model
     try:
-        solution = solve_on_grids(model, options, run, partial(solver, March))
+        solution = solve_on_grids(usual, options, run, partial(solver, March))
         if _is_resolved(diffusion, solution):
             return solution
     except SolveError as error:
@@ -87,9 +97,9 @@ def _on_grids(
         pass
     from ocdsl.methods.grid.linear.leap import Leaps, edge_error  # only these need numba
 
-    if diffusion.targets:
-        model = _reaching_targets(model, diffusion, partial(solver, Leaps))
-    solution = solve_on_grids(model, options, run, partial(solver, Leaps))
+    if diffusion.targets or (fixed and not model.endless):
+        usual = _piloted(model, diffusion, partial(solver, Leaps))
+    solution = solve_on_grids(usual, options, run, partial(solver, Leaps))
     assert solution.error is not None
     # Refining can leave an edge beside the same point, and so miss the error of placing it.
     shift = edge_error(diffusion, solved[-2], tick)
@@ -103,7 +113,7 @@ def _on_grids(
     return solution
 
 
-def _reaching_targets(model: Model, diffusion: Diffusion, solver: Solver) -> Model:
+def _piloted(model: Model, diffusion: Diffusion, solver: Solver) -> Model:
     """With a domain. Under little noise, no pilot path comes near an exact target, so the usual search fails.
 
     A box that holds no target gives a far higher cost, so it is trebled until the cost stops falling.
@@ -119,7 +129,12 @@ def _reaching_targets(model: Model, diffusion: Diffusion, solver: Solver) -> Mod
             break
         box, last = box + np.outer([-1, 1], box[1] - box[0]), value
     policy = GridPolicy(*frame, np.nan_to_num(found.controls), np.array(1.0))
-    lattice = lattice_over(model, points, reach(model, policy.unflagged))
+    return _within(model, reach(model, policy.unflagged))
+
+
+def _within(model: Model, box: Array) -> Model:
+    """With the box as the domain of each state that has none."""
+    lattice = lattice_over(model, _PILOT_POINTS[box.shape[1]], box)
     lower, upper = (unflatten(model.x, end) for end in (lattice.lower, lattice.upper))
     return replace(
         model, domains={x: (table(lower[x]), table(upper[x])) for x in model.x} | dict(model.domains)
