@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, cost, features
+from ocdsl.model.conditions import relaxed
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, size, unflatten
@@ -21,6 +22,7 @@ _BEYOND = (
     *(Feature.VARIABLE, Feature.FINITE_VARIABLE, Feature.PHASES, Feature.FREE_START),
     *(Feature.UNKNOWN, Feature.OBSERVATIONS, Feature.KL),
 )
+_SLACK = 1e-6  # in a bound or a constraint
 _LONG = 20.0  # stands for an infinite horizon that has no discount to measure it by
 _SMOOTH = 10.0  # steps × the share of a step's move that is Heun's correction: 5% at 200 steps
 _MOST_SPLITS = 16  # of a step
@@ -151,7 +153,7 @@ class _Simulation:
             [*(t.value for t in self.terms), *(c.condition for c in model.constraints if c.once)]
         )
         self.values, self.once = exprs[: len(self.terms)], exprs[len(self.terms) :]
-        self.always = [c.condition for c in model.constraints if not c.once]
+        self.always = [relaxed(c.condition, _SLACK) for c in model.constraints if not c.once]
         for constraint in (c for c in model.constraints if not c.once and c.condition.whole):
             raise Unfit(constraint.span, "a constraint compares the path with its own past or future")
         if any(f.body.mentions("auxiliary") for f in self.lifted):
@@ -217,7 +219,7 @@ class _Simulation:
                 self.sums[f.symbol][which] = at(f.body)[which]
 
     def _allowed(self, at: Evaluator, x: Array, last: bool) -> Flags:
-        slack = 1e-6 * (1 + abs(x))
+        slack = _SLACK * (1 + abs(x))
         allowed = ((self.lower - slack <= x) & (x <= self.upper + slack)).all(axis=1)
         for condition in self.always:
             if not (last and condition.mentions("control", "noise")):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ocdsl.model.expr import Expr
-from ocdsl.model.graph import ONE, ZERO, apply, gathered, opened
+from ocdsl.model.expr import Expr, postorder
+from ocdsl.model.graph import ONE, ZERO, apply, gathered, opened, rebuild
 
 _OPPOSITE = {"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}
 
@@ -47,6 +47,24 @@ def relations(condition: Expr) -> list[Relation]:
         elif test is not ONE and guard is not ZERO:
             found.append(Relation(over, guard, test))
     return found
+
+
+def relaxed(condition: Expr, slack: float) -> Expr:
+    """With this relative slack in each `<=`, so that a path may ride it in spite of rounding."""
+
+    def parts(e: Expr) -> tuple[Expr, ...]:
+        return e.args if e.op in ("and", "or", "all", "any") else ()
+
+    done: dict[Expr, Expr] = {}
+    for e in postorder(condition, children=parts):
+        if e.op == "le" and e.mentions("state", "control"):
+            small, large = e.args
+            done[e] = apply(
+                "le", small, large + slack * (1 + apply("min", *(apply("abs", a) for a in e.args)))
+            )
+        else:
+            done[e] = rebuild(e, [done[arg] for arg in e.args]) if parts(e) else e
+    return done[condition]
 
 
 def _cases(test: Expr) -> list[tuple[Expr, Expr]]:

@@ -44,7 +44,10 @@ class Row:
         if (solution := self.solution) is None:
             return {}
         found = {"objective": solution.objective, "error": solution.error}
-        for group in (solution.terms, solution.variables, solution.control):
+        own = {
+            f"error of {label}": error for label, error in solution.diagnostics.get("terms_error", {}).items()
+        }
+        for group in (solution.terms, solution.variables, solution.control, own if len(own) > 1 else {}):
             for name, value in scalars(group).items():
                 found[f"({name})" if name in (*found, "status", "method", "message") else name] = value
         return found

@@ -166,3 +166,17 @@ def test_the_closed_loop_stops_a_path_that_leaves_between_two_steps():
     runs = simulate(ocdsl.parse(text).model, None, 10_000, 200, seed=0)
     for label, value in runs.terms.items():
         assert abs(value - 2) < 3 * runs.term_errors[label] < 0.06
+
+
+def test_a_policy_that_rides_a_constraint_does_not_break_it():
+    text = """
+        time t in [0, 1]
+        state w = 1
+        control c in [0, 10]
+        w' = -c
+        require c <= w/3
+        maximize integral(c)
+    """
+    solution = ocdsl.parse(text).solve("hjb")
+    assert solution.objective == pytest.approx(1 - np.exp(-1 / 3), abs=solution.error + 1e-9)
+    assert solution.diagnostics["violation_fraction"] == 0

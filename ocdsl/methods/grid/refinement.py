@@ -37,7 +37,7 @@ _FIRST_POINTS = {1: 65, 2: 25, 3: 13, 4: 7}
 _SCOUTING = {1: 4, 2: 2, 3: 1, 4: 1}  # times as many cells, on a grid that looks for far routes
 # The work cap, in points an axis. A `tol` that the user gave allows one more halving.
 _MOST_POINTS = {1: 2100, 2: 210, 3: 55, 4: 26}
-_MOST_BYTES = 4e9
+_MOST_BYTES, _MOST_WIDENED = 4e9, 2e6  # the latter in points
 _SNAPSHOTS = 41
 _RUNS, _STEPS = 1000, 200  # of the simulation that gives the terms and the path
 _SCRAMBLES = 4  # of the points that stand for a random start
@@ -110,7 +110,8 @@ class _Refinement:
         self.runs = 1 if not random and Feature.NOISE not in features(model) else _RUNS
         # Without noise to smooth it, the value is steep at the edge of a target or of a bound.
         found = features(model)
-        sharp = Feature.NOISE not in found and (Feature.STOP in found or Feature.BOUNDED_STATE in found)
+        edges = (Feature.STOP, Feature.BOUNDED_STATE, Feature.PATH_CONSTRAINT)
+        sharp = Feature.NOISE not in found and any(edge in found for edge in edges)
         self.rough = sharp or any(
             map(switches, (self.parts.running, self.parts.average, self.parts.terminal))
         )
@@ -231,7 +232,10 @@ class _Refinement:
                 or self.model.domains
             ):
                 break
-            level = wider
+            # Two refinements are still to come, so a lattice that has grown too large for them is thinned.
+            crowded = lattice.refined().refined().size > _MOST_WIDENED
+            points, box = min(level.lattice.counts), np.array([lattice.lower, lattice.upper])
+            level = self._solved(lattice_over(self.model, points, box)) if crowded else wider
         return level, 2 * change
 
     def _solved(self, lattice: Lattice) -> _Level:
