@@ -17,6 +17,7 @@ import numpy as np
 from ocdsl_codegen.values import BOOL, I32, I64, Operand, Region, Type, Value, clamp
 
 _DIVISION_WORK, _GATHER_WORK = 4, 16
+_WRITTEN_OUT = 4
 
 
 def identifier(name: str) -> str:
@@ -158,6 +159,14 @@ class Kernel:
         """Runs the body for each index from 0 to `count` - 1."""
         with self._nested("loop", self.value(count, I32)):
             yield self.emit("index", I32, (), None, False)
+
+    def each(self, count: int) -> Iterator[Value | int]:
+        """For a `for` statement: a short loop written out, or the one index of a long one."""
+        if count <= _WRITTEN_OUT:
+            yield from range(count)
+        else:
+            with self.loop(count) as index:
+                yield index
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

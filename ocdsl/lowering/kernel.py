@@ -63,6 +63,14 @@ class Window:
         return replace(self, offset=self.offset + count * self.stride)
 
 
+def laid_out(window: Window, exprs: Iterable[Expr]) -> Iterator[tuple[Window, Expr]]:
+    """Each expression with its place, when they lie one after another."""
+    offset = 0
+    for expr in exprs:
+        yield window.after(offset), expr
+        offset += expr.size
+
+
 class _Table:
     """Expressions whose values a launch supplies, one after another."""
 

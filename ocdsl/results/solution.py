@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ocdsl.model.errors import ProblemError, suggestion
-from ocdsl.model.expr import Array
+from ocdsl.model.expr import Array, Expr
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,6 +29,10 @@ class StateFunction(ABC):
     def __call__(self, t: Array, x: Array) -> Array:
         """At a batch of times, of shape (n,), and of flat states, of shape (n, states)."""
 
+    def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]] | None:
+        """For kernels: expressions that join to the flat result, and their params' values."""
+        return None
+
 
 class Deferred(StateFunction):
     """One that is worked out when it is first called, saved or copied."""
@@ -42,6 +46,9 @@ class Deferred(StateFunction):
 
     def __call__(self, t: Array, x: Array) -> Array:
         return self.function(t, x)
+
+    def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]] | None:
+        return self.function.formula(time, states)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return copy, (self.function,)

@@ -40,7 +40,7 @@ def test_paths_and_weights_equal_plain_numpy_on_the_same_noise(real, tolerance):
     sampled, dt = rollouts(real=real), 3 / STEPS
     recorded = sampled.paths(START, 0, 500, seed=1)
     x, v, cost = np.zeros((3, 500))
-    for step, (x_next, v_next, impulse) in enumerate(recorded.transpose(1, 2, 0)):
+    for step, (x_next, v_next, impulse) in enumerate(recorded[..., :3].transpose(1, 2, 0)):
         cost += (np.sin(x) + np.arctan2(x, v)) * dt
         x, v = x + v * dt, v + (np.sin(step * dt) - np.cos(x)) * dt + impulse
         assert np.array([x_next, v_next]) == pytest.approx(np.array([x, v]), abs=tolerance)
@@ -49,7 +49,7 @@ def test_paths_and_weights_equal_plain_numpy_on_the_same_noise(real, tolerance):
     weights = np.exp(-(cost + np.exp(-(v**2))) / 9)
     sums = sampled.prepare(START[None], 0, 500)(1, None)
     assert sums.action("own")[0] == pytest.approx(-np.log(weights.mean()), abs=tolerance)
-    means = sums.statistics()["records"].reshape(2, STEPS, 3)[0]
+    means = sums.statistics()["records"].reshape(2, STEPS, -1)[0]
     assert means == pytest.approx(np.average(recorded, axis=0, weights=weights), abs=tolerance)
 
 

@@ -19,6 +19,7 @@ class Options:
     )
     samples: int | None = option(None, "how many paths; if left out, as many as tol needs", least=16)
     steps: int | None = option(None, "time steps; if left out, until their bias is below the noise", least=1)
+    guide: Literal["auto"] | None = option("auto", "auto, or none for plain uncontrolled paths")
     threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
     precision: Literal["float64", "float32"] = option("float64", "float64 or float32, for the paths")
 
@@ -37,4 +38,32 @@ def _solve(model: Model, options: Options, run: Run) -> Solution:
 
 PATH_INTEGRAL = Method(
     "path_integral", "noisy problems whose Bellman equation is linear", Options, _fit, _solve, random=True
+)
+
+
+@dataclass(frozen=True)
+class LaplaceOptions:
+    steps: int | None = option(None, "time steps, at least; 512 if left out", least=1)
+    threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
+
+
+def _fit_laplace(model: Model) -> object:
+    from ocdsl.methods.sampling.diffusion import with_routes
+
+    return with_routes(model)
+
+
+def _solve_laplace(model: Model, options: LaplaceOptions, run: Run) -> Solution:
+    from ocdsl.methods.sampling.laplace import solve
+
+    return solve(model, options, run)
+
+
+LAPLACE = Method(
+    "laplace",
+    "the same problems at low noise, by their best paths without it",
+    LaplaceOptions,
+    _fit_laplace,
+    _solve_laplace,
+    figure="approximation",
 )

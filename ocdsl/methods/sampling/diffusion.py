@@ -4,36 +4,36 @@ Having a λ means that the file's noise has the law of B·√(λR⁻¹)·dξ, wi
 each control. So the paths are those of the drift under the control `passive + kick`, where the kick is
 √(λR⁻¹)·dξ/dt. However the file arranges its gains and covariances, the optimal control is then `passive`
 plus the weighted mean of the kick.
+
+A risk θ changes the temperature of the weights to 1/(1/λ - θ), and scales that mean by their ratio.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ocdsl.derive.structure import Feature, admit
+from ocdsl.derive.structure import Feature, Unfit, admit, features, risk
 from ocdsl.derive.temperature import linearly_solvable
+from ocdsl.methods.sampling.guide.terrain import Terrain, downhill, terrain
 from ocdsl.methods.sampling.kicks import shaped_noise
-from ocdsl.methods.sampling.process import DT, END, LUCK, Process, Updates
-from ocdsl.methods.sampling.requirements import Requirements, Target
-from ocdsl.methods.sampling.walls import Region, Step, infinite, inside_bounds, negated
-from ocdsl.model.arrays import reduce_all
+from ocdsl.methods.sampling.ledger import Ledger
+from ocdsl.methods.sampling.process import DT, MOST_FED_BACK, TEMPERATURE, Process
+from ocdsl.methods.sampling.requirements import Target
+from ocdsl.methods.sampling.walls import Step, periods
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import flatten
-from ocdsl.model.functionals import Cost, split
+from ocdsl.model.flat import flatten, size
+from ocdsl.model.functionals import split
 from ocdsl.model.graph import (
-    INF,
-    NAN,
-    ONE,
     ZERO,
     apply,
-    combine,
     substitute,
     symbol,
     where,
 )
 from ocdsl.model.model import Model
+from ocdsl_grammar import Span
 
 _HONOURED = (
     Feature.CONTINUOUS_TIME,
@@ -48,11 +48,8 @@ _HONOURED = (
     Feature.WAYPOINT_COST,
 )
 
-_TEMPERATURE = symbol("the temperature", "param")
-_LIVE, _SURVIVAL, _PENALTY, _PATIENCE, _STOPPING, _STOP_TIME = (
-    symbol(f"path {name}", "auxiliary")
-    for name in ("live", "survival", "penalty", "patience", "stop", "time")
-)
+_NOISINESS = symbol("the lambda", "param")
+_NEARLY_NEUTRAL = 1e-4  # of 1/λ; a smaller 1/λ - θ would leave the weights equal but for rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,35 +59,59 @@ class Diffusion:
     It observes the states, then the cosine and sine of each periodic one. Its integrands are the controls.
     """
 
-    model: Model
+    model: Model  # without `risk_sensitive`
     process: Process
-    temperature: float
+    step: Step
+    noisiness: float  # λ
+    temperature: float  # of the weights; below 0 if the risk is above 1/λ
+    shares: Sequence[float] | None  # of each term in a risk
     params: Mapping[Expr, Array]  # the model's, and those that the process adds
     passive: Sequence[Expr]
-    moves: Sequence[Expr]  # of each state in one step
+    controls: Sequence[Expr]  # for the normals' optimal mean
     constants: Array  # of each term; they are kept out of the paths
     waypoints: Sequence[Expr]  # times
     targets: Sequence[Target]
     rough: bool  # whether the bias of some wall may be of order √dt
 
+    @cached_property
+    def terrain(self) -> Terrain:
+        assert self.model.objective is not None
+        value = substitute(self.model.objective.value, dict(zip(self.model.u, self.passive, strict=True)))
+        return terrain(
+            self.step, split(value), TEMPERATURE, dict(zip(self.model.u, self.controls, strict=True))
+        )
+
 
 @lru_cache(maxsize=8)
 def diffusion(model: Model) -> Diffusion:
     """Raises Unfit for whatever it cannot honour."""
+    attitude = risk(model)
+    model = attitude.model if attitude else model
     solvable = linearly_solvable(model)
     admit(model, *_HONOURED, *([Feature.ENDLESS] if model.stop else []))
     assert model.objective is not None
     normals = [symbol(f"normal {u.name}", "auxiliary", u.shape) for u in model.u]
     shaped, factors = shaped_noise(model, normals)
-    kicks = [noise * apply("sqrt", _TEMPERATURE / DT) for noise in shaped]
+    kicks = [noise * apply("sqrt", _NOISINESS / DT) for noise in shaped]
     controls = {u: solvable.passive[u] + kick for u, kick in zip(model.u, kicks, strict=True)}
     moves = {s.symbol: substitute(s.dynamics[0].rate, controls) * DT for s in model.states}
     terms = [split(substitute(term.value, solvable.passive)) for term in model.objective.terms]
-    path = _Path(Step(model, moves, normals), terms)
+    path = Ledger(Step(model, moves, normals), terms)
+    temperature = solvable.temperature
+    if attitude:
+        coldness = 1 / temperature - attitude.theta
+        _admit_risk(path, coldness, attitude.span)
+        temperature = 1 / (
+            coldness if abs(coldness * temperature) > _NEARLY_NEUTRAL else _NEARLY_NEUTRAL / temperature
+        )
+        kicks = [kick * (TEMPERATURE / _NOISINESS) for kick in kicks]
+    optimal = [solvable.passive[u] + kick for u, kick in zip(model.u, kicks, strict=True)]
     process = Process(
         time=model.time.symbol,
         states=model.x,
+        periods=periods(model),
         normals=normals,
+        hints=downhill(path.step, solvable.cost),
         start=path.start(),
         step=path.updates(),
         events=path.events(),
@@ -99,15 +120,19 @@ def diffusion(model: Model) -> Diffusion:
         kick=kicks,
         outcomes=[*path.totals(), path.live],
         observed=[*model.x, *_angles(model)],
-        integrands=[where(path.live, control * DT, ZERO) for control in controls.values()],
+        integrands=[where(path.live, control * DT, ZERO) for control in optimal],
     )
     return Diffusion(
         model=model,
         process=process,
-        temperature=solvable.temperature,
-        params={**model.param_values, _TEMPERATURE: np.array(solvable.temperature), **factors},
+        step=path.step,
+        noisiness=solvable.temperature,
+        temperature=temperature,
+        shares=attitude.shares if attitude else None,
+        params={**model.param_values, **factors}
+        | {_NOISINESS: np.array(solvable.temperature), TEMPERATURE: np.array(temperature)},
         passive=[solvable.passive[u] for u in model.u],
-        moves=list(moves.values()),
+        controls=optimal,
         constants=flatten(model.value, [term.constant for term in terms]),
         waypoints=list(path.waypoints),
         targets=path.required.targets,
@@ -115,101 +140,23 @@ def diffusion(model: Model) -> Diffusion:
     )
 
 
-class _Path:
-    """One path's bookkeeping. A register is there only if the problem needs it."""
+def with_routes(model: Model) -> Diffusion:
+    """If its least actions from the start can be found."""
+    built = diffusion(model)
+    admit(built.model, *(feature for feature in Feature if feature is not Feature.RANDOM_START))
+    if size([*model.x, *model.u]) > MOST_FED_BACK:
+        raise Unfit(model.states[0].span, f"there are more than {MOST_FED_BACK} states and controls together")
+    return built
 
-    def __init__(self, step: Step, terms: list[Cost]) -> None:
-        model = self.model = step.model
-        self.step, self.time, self.required = step, model.time.symbol, Requirements(model)
-        self.accounts = {symbol(f"term {k}", "auxiliary"): term for k, term in enumerate(terms)}
-        allowed = [constraint.condition for constraint in model.constraints if not constraint.once]
-        allowed += [inside_bounds(model, state) for state in model.states]
-        allowed += [negated(infinite(model, term.running)) for term in terms]
-        condition = combine("and", [ONE, *allowed])
-        # Steps see a wall in their middle, which misses one that stands only at the very end.
-        self.allowed_at_end = substitute(condition, {self.time: model.time.end})
-        if self.allowed_at_end is condition or model.endless:
-            self.allowed_at_end = ONE
-        self.walls = None if condition is ONE else Region(step, condition)
-        self.going = Region(step, negated(model.stop.condition)) if model.stop else None
-        self.live = apply("lt", 0, _LIVE) if self.walls or self.going else ONE
-        self.waypoints: dict[Expr, dict[Expr, Expr]] = {}
-        charges = {account: term.waypoints for account, term in self.accounts.items()}
-        for account, costs in (charges | {_PENALTY: self.required.waypoints}).items():
-            for time, charge in costs.items():
-                self.waypoints.setdefault(time, {})[account] = substitute(charge, {self.time: time})
 
-    def start(self) -> Updates:
-        t0 = self.model.time.start
-        start = {account: term.initial for account, term in self.accounts.items()}
-        start[_PENALTY] = self.required.initial
-        for time, charges in self.waypoints.items():
-            start |= {
-                a: start[a] + where(apply("eq", time, t0), charge, ZERO) for a, charge in charges.items()
-            }
-        if self.walls:
-            start |= {_LIVE: ONE, _SURVIVAL: ONE}
-        if self.going:
-            start |= {_LIVE: ONE, _PATIENCE: 1 / LUCK, _STOPPING: ZERO, _STOP_TIME: self.model.time.end}
-        return start
-
-    def updates(self) -> Updates:
-        updates, moving, stays = {}, self.live, ONE
-        if self.going:
-            # The path stops when its chance of having gone on falls below its luck.
-            stays = self.going.survival
-            updates[_PATIENCE] = _PATIENCE * stays
-            moving = apply("and", self.live, apply("le", 1, updates[_PATIENCE]))
-            updates |= {_LIVE: moving, _STOPPING: apply("and", self.live, apply("not", moving))}
-        if self.walls:
-            # A wall that is also where the process stops must not count a second time.
-            survives = apply("min", self.walls.survival / stays, ONE)
-            updates[_SURVIVAL] = where(moving, _SURVIVAL * survives, _SURVIVAL)
-            updates[_LIVE] = apply("and", moving, apply("lt", 0, updates[_SURVIVAL]))
-        updates |= {x: where(moving, self.step.end[x], x) for x in self.model.x}
-        return updates | self._charged(moving, DT)
-
-    def events(self) -> list[tuple[Expr, Updates]]:
-        events: list[tuple[Expr, Updates]] = []
-        if self.going:
-            stopping, exit = apply("lt", 0, _STOPPING), self.going.exit()
-            updates = {x: where(stopping, exit[x], x) for x in self.model.x}
-            updates[_STOP_TIME] = where(stopping, exit[self.time], _STOP_TIME)
-            elapsed = exit[self.time] - self.time
-            events.append(
-                (stopping, updates | self._charged(apply("and", stopping, apply("lt", 0, elapsed)), elapsed))
-            )
-        for time, charges in self.waypoints.items():
-            updates = {account: account + where(self.live, c, ZERO) for account, c in charges.items()}
-            events.append((apply("eq", END, time), updates))
-        return events
-
-    def totals(self) -> list[Expr]:
-        return [account + self._final(term.terminal) for account, term in self.accounts.items()]
-
-    def action(self) -> Expr:
-        """Infinite for a path that broke a requirement, and NaN for one that left the numbers."""
-        penalty = _PENALTY + self._final(self.required.terminal)
-        penalty -= apply("log", _SURVIVAL) if self.walls else ZERO
-        finite = combine("and", [reduce_all("all", apply("lt", apply("abs", x), INF)) for x in self.model.x])
-        action = apply("add", *self.totals()) / _TEMPERATURE + penalty
-        broken = apply("eq", penalty, INF)
-        if self.walls:
-            last = apply("and", self.live, apply("not", self.allowed_at_end))
-            broken = combine("or", [broken, last, apply("le", _SURVIVAL, 0)])
-        return where(finite, where(broken, INF, action), NAN)
-
-    def _charged(self, condition: Expr, duration: Expr) -> dict[Expr, Expr]:
-        running = {
-            account: term.running for account, term in self.accounts.items() if term.running is not ZERO
-        }
-        return {
-            account: where(condition, account + rate * duration, account) for account, rate in running.items()
-        }
-
-    def _final(self, charge: Expr) -> Expr:
-        charge = substitute(charge, {self.time: _STOP_TIME if self.going else self.model.time.end})
-        return where(self.live, ZERO, charge) if self.model.endless else charge
+def _admit_risk(path: Ledger, coldness: float, span: Span) -> None:
+    found = features(path.model)
+    if Feature.RANDOM_START in found:
+        raise Unfit(span, f"risk is weighed, and the start of '{found[Feature.RANDOM_START][1]}' is random")
+    if path.required.targets:
+        raise Unfit(span, "risk is weighed, and a target is exact; give it a width")
+    if coldness <= 0 and (path.walls or Feature.ONCE_CONSTRAINT in found):
+        raise Unfit(span, "with θ at or above 1/λ, no control keeps a constraint at finite cost")
 
 
 def _angles(model: Model) -> list[Expr]:

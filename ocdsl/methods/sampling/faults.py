@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ocdsl.methods.sampling.launches import Rollouts
-from ocdsl.methods.sampling.samplers import Setting
+from ocdsl.methods.sampling.launches import Rollouts, Setting
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size, unflatten
@@ -14,12 +13,19 @@ from ocdsl_grammar.diagnostics import Span
 _MOST_REPLAYED = 2**17  # numbers
 
 
-def why_undefined(setting: Setting, rollouts: Rollouts) -> str:
+def why_undefined(model: Model, setting: Setting, rollouts: Rollouts) -> str:
     """Replays one path that came to NaN, to find the first expression that did."""
     assert rollouts.undefined is not None
-    model, (number, start) = setting.diffusion.model, rollouts.undefined
+    number, start = rollouts.undefined
     records = max(1, _MOST_REPLAYED // size([*model.x, *model.u]))
-    replay = Rollouts(setting.diffusion.process, setting.params, rollouts.grid, setting.real, records=records)
+    replay = Rollouts(
+        setting.process,
+        setting.params,
+        rollouts.grid,
+        setting.real,
+        records=records,
+        mixture=rollouts.mixture,
+    )
     states = np.vstack([start, replay.paths(start, number, 1, setting.run.seed)[0, :, : len(start)]])
     finite = np.isfinite(states).all(axis=1)
     point = {model.time.symbol: replay.times[finite], **unflatten(model.x, states[finite])}

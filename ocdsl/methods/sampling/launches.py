@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.grid import Grid
-from ocdsl.methods.sampling.process import DT, END, MIDDLE, TINY, Process
+from ocdsl.methods.sampling.process import TINY, Process, clock
 from ocdsl.methods.sampling.rollout import TRACKS, RolloutKernel
+from ocdsl.methods.sampling.steering import UNGUIDED, Mixture
 from ocdsl.methods.sampling.sums import Sums
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
+from ocdsl.model.flat import flatten
 from ocdsl_codegen import Compiled, Type, compile_kernel, share
 
 _NORMAL_WORK, _LOOP_WORK = 35, 10  # operations
@@ -26,8 +31,13 @@ def _compiled(process: Process, real: Type) -> tuple[RolloutKernel, Compiled]:
     return built, compile_kernel(built.kernel)
 
 
-def _clock(process: Process, starts: Array, ends: Array) -> dict[Expr, Array]:
-    return {process.time: starts, MIDDLE: (starts + ends) / 2, END: ends, DT: ends - starts}
+@dataclass(frozen=True)
+class Setting:
+    process: Process
+    params: Mapping[Expr, Array]
+    real: Type
+    threads: int | None
+    run: Run
 
 
 class Rollouts:
@@ -41,26 +51,37 @@ class Rollouts:
         real: Type,
         *,
         tracks: int = TRACKS,
-        records: int | None = None,
+        records: int | NDArray[np.intp] | None = None,
+        mixture: Mixture = UNGUIDED,
     ) -> None:
+        """`records` is a number of even intervals, or the steps at their edges."""
         built, self._kernel = _compiled(process, real)
-        self._built, self.grid, self.layout = built, grid, built.layout
+        self._built, self.grid, self.layout, self.mixture = built, grid, built.layout, mixture
         if records is None:
             records = max(2, min(_MOST_RECORDS, _MOST_RECORDED // built.features))
-        self.records = min(records, grid.steps)
+        if isinstance(records, int):
+            self.records = min(records, grid.steps)
+            slots = np.arange(grid.steps) * self.records // grid.steps
+        else:
+            self.records, slots = (
+                len(records) - 1,
+                np.searchsorted(records, np.arange(grid.steps), "right") - 1,
+            )
+        self.features = built.features
         self.width = self.layout.records + 2 * self.records * built.features
         # The operations for one path and one fine step.
-        self.step_work = _NORMAL_WORK * built.noises + (built.step_work + _LOOP_WORK) * (
-            3 if tracks > 1 else 1
-        )
+        track_work = built.step_work * (2 if mixture.pulls.any() else 1) + _LOOP_WORK + mixture.work
+        self.step_work = _NORMAL_WORK * built.noises + track_work * (3 if tracks > 1 else 1)
         params = {**params, TINY: np.sqrt(np.finfo(real).eps)}
         fine, coarse = grid.times, grid.times[::2]
-        rows = _clock(process, np.append(fine[:-1], coarse[:-1]), np.append(fine[1:], coarse[1:]))
-        slots = np.arange(grid.steps) * self.records // grid.steps
+        rows = clock(process.time, np.append(fine[:-1], coarse[:-1]), np.append(fine[1:], coarse[1:]))
         self.times = fine[np.searchsorted(slots, np.arange(self.records + 1))]
         ends = np.cumsum(2 * grid.pairs)
         chunks = [np.arange(end - 2 * n, end, built.chunk) for end, n in zip(ends, grid.pairs, strict=True)]
-        self._arguments = built.lowering.arguments(Evaluator(params), Evaluator({**params, **rows})) | {
+        self._arguments = built.lowering.arguments(Evaluator(params), Evaluator({**params, **rows}))
+        self._arguments |= mixture.arguments(tracks, hinted=tracks == 1) | {
+            "periods": flatten(Evaluator(params), process.periods),
+            "ends": np.zeros(1),
             "tracks": tracks,
             "steps": grid.steps,
             "records": self.records,
@@ -98,7 +119,14 @@ class Rollouts:
         return launch
 
     def paths(self, start: Array, first: int, count: int, seed: int) -> Array:
-        """What was recorded of these paths: by path, by interval, then observed values and integrals."""
-        recorded = np.zeros((count, self.records, self._built.features), self._built.real)
-        self.prepare(start[None], first, count, paths=recorded)(seed, 1)
-        return recorded.astype(float)
+        """By path and by interval: the observed values, the integrals, and the sums of steering."""
+        return self.traces(start[None], first, count, seed, 1)[0]
+
+    def traces(
+        self, starts: Array, first: int, count: int, seed: int, threads: int | None
+    ) -> tuple[Array, Array, NDArray[np.intp]]:
+        """What `paths` gives, start after start, with each path's action and route."""
+        recorded = np.zeros((len(starts) * count, self.records, self.features), self._built.real)
+        ends = np.zeros((len(recorded), 2))
+        self.prepare(starts, first, count, paths=recorded, ends=ends)(seed, threads)
+        return recorded.astype(float, copy=False), ends[:, 0], ends[:, 1].astype(np.intp)

@@ -1,4 +1,6 @@
-"""`path_integral`: J = -λ log E exp(-S/λ) over uncontrolled paths (Kappen 2005)."""
+"""`path_integral`: J = -λ log E exp(-S/λ) over uncontrolled paths (Kappen 2005), drawn under a guide."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,8 +10,10 @@ from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
 from ocdsl.methods.sampling.diffusion import diffusion
 from ocdsl.methods.sampling.faults import why_undefined
+from ocdsl.methods.sampling.guide.feedback import route_feedback
+from ocdsl.methods.sampling.guide.routes import Unbounded
 from ocdsl.methods.sampling.process import DT
-from ocdsl.methods.sampling.samplers import Setting, starts
+from ocdsl.methods.sampling.samplers import starts
 from ocdsl.methods.sampling.search import Search
 from ocdsl.methods.scouting import best_constant
 from ocdsl.model.errors import ProblemError
@@ -23,6 +27,10 @@ _MOST_STEPS, _MOST_SAMPLES = 10**6, 10**13
 
 
 def solve(model: Model, options: Options, run: Run) -> Solution:
+    return answer(model, searched(model, options, run))
+
+
+def searched(model: Model, options: Options, run: Run) -> Search:
     for name, given, most in (
         ("steps", options.steps, _MOST_STEPS),
         ("samples", options.samples, _MOST_SAMPLES),
@@ -31,11 +39,20 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
             raise ProblemError(f"the option '{name}' cannot be {given:g}; give at most {most:g}")
     _check_start(model, run.seed)
     built = diffusion(model)
-    search = Search(Setting(built, built.params, np.dtype(options.precision), options.threads, run), options)
-    search.run()
-    lost = _lost(search)
+    try:
+        search = Search(built, options, run)
+        search.run()
+    except Unbounded:
+        if built.temperature < 0:
+            raise SolveError("breakdown", "the risk is too great: no control has a finite cost") from None
+        raise SolveError("unbounded", "a harder push always lowers the cost further") from None
     if search.unbounded:
         raise SolveError("unbounded", "some paths have a cost of minus infinity")
+    return search
+
+
+def answer(model: Model, search: Search) -> Solution:
+    lost, options = _lost(search), search.options
     if search.estimate.collapsed:
         raise _collapse(search, lost)
     if options.precision == "float32":
@@ -48,10 +65,29 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
         )
     if search.tail > max(search.goal, 2 * search.standard_error):
         raise SolveError("not converged", "the cost still changes as the horizon grows", solution)
-    _check_against_a_constant(model, solution, built.temperature)
+    if not (search.guide and search.guide.router):
+        _check_against_a_constant(model, solution, search.temperature)
     if short and options.tol:
         raise SolveError("not converged", short, solution)
-    return solution
+    return with_policy(model, solution, search)
+
+
+def with_policy(model: Model, solution: Solution, search: Search) -> Solution:
+    """With what its policy costs in the closed loop, which shows what a better one could gain."""
+    if solution.feedback is None:
+        return solution
+    runs = simulate(model, solution.feedback, 1000, min(search.grid.steps, 256), search.setting.run.seed)
+    figures = {
+        "policy_cost": runs.cost,
+        "policy_cost_error": runs.error,
+        "violation_fraction": runs.violation_fraction,
+    }
+    solution = replace(solution, diagnostics={**solution.diagnostics, **figures})
+    if search.diffusion.shares is None or not solution.sd:
+        return solution
+    # Under a risk, the weighted paths are those that the controller fears or hopes for, not those it gets.
+    paths = named(model.x, runs.x) | named(model.u, runs.u)
+    return replace(solution, t=runs.t, trajectory=paths, sd=named(model.x, runs.x_sd))
 
 
 def _check_against_a_constant(model: Model, solution: Solution, temperature: float) -> None:
@@ -91,12 +127,12 @@ def _check_start(model: Model, seed: int) -> None:
 
 def _check_precision(search: Search) -> None:
     """Rounding that swallows the noise, or the differences in cost, leaves no trace in the error."""
-    model, built = search.model, search.setting.diffusion
+    model, built = search.model, search.diffusion
     start, normals = starts(model, search.setting.run.seed, 1)[0], built.process.normals
     point = {model.time.symbol: search.start, DT: search.grid.times[1] - search.start}
     trials = unflatten(normals, np.random.default_rng(0).standard_normal((16, size(normals))))
     at = model.at({**built.params, **point, **unflatten(model.x, start), **trials})
-    noise, unit = np.ptp(flatten(at, built.moves), axis=0), 10 * np.finfo(np.float32).eps
+    noise, unit = np.ptp(flatten(at, list(built.step.moves.values())), axis=0), 10 * np.finfo(np.float32).eps
     # Noise that float64 would lose as well is a gain that is zero but for rounding, such as cos(π/2).
     swallowed = (noise < unit * abs(start)) & (noise > 1e-14 * abs(start))
     if swallowed.any() or unit * abs(search.estimate["action"]) > 1:
@@ -107,7 +143,7 @@ def _lost(search: Search) -> str:
     estimate = search.estimate
     if not estimate.undefined:
         return ""
-    cause = why_undefined(search.setting, search.sampler.rollouts)
+    cause = why_undefined(search.model, search.setting, search.sampler.rollouts)
     return f"{estimate.undefined:,} of {estimate.paths:,} paths came to NaN and have no weight: {cause}."
 
 
@@ -118,7 +154,8 @@ def _collapse(search: Search, lost: str) -> SolveError:
         message = f"the {estimate.paths:,} paths count for only {estimate.ess:.3g}{where}"
     else:
         message = f"none of the {estimate.paths:,} paths{where} has a finite cost"
-    advice = "Uncontrolled paths seldom go where the cost is low; more samples or more noise may help."
+    paths = "Even guided" if search.guide else "Uncontrolled"
+    advice = f"{paths} paths seldom go where the cost is low; more samples or more noise may help."
     return SolveError("weights collapsed", f"{message}. {lost or advice}")
 
 
@@ -133,7 +170,7 @@ def _shortfall(search: Search) -> str:
 
 def _meanings(search: Search) -> list[str]:
     notes = []
-    if search.setting.diffusion.targets:
+    if search.diffusion.targets:
         notes.append(
             "An exact target has no finite cost under noise. The objective is -λ log of the sum, over the "
             "targets, of the uncontrolled density there times exp(-cost/λ)."
@@ -143,7 +180,7 @@ def _meanings(search: Search) -> list[str]:
     return notes
 
 
-def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
+def named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
     return {symbol.name: values for symbol, values in unflatten(symbols, flat).items()}
 
 
@@ -156,21 +193,23 @@ def _solution(search: Search, notes: list[str]) -> Solution:
         np.vstack([estimate["start"], means[:, :observed]]),
         np.vstack([estimate["start squared"], squares[:, :observed]]),
     )
-    controls = means[:, observed:] / np.diff(times)[:, None]
+    controls = means[:, observed : observed + size(model.u)] / np.diff(times)[:, None]
     controls = np.vstack([estimate["control"], controls[1:], controls[-1]])
     return Solution(
         objective=search.value,
         error=search.error,
         t=times,
-        trajectory=mean | _named(model.u, controls),
-        control=_named(model.u, estimate["control"]),
-        control_error=_named(model.u, search.control_error),
-        terms=_terms(search),
+        trajectory=mean | named(model.u, controls),
+        control=named(model.u, estimate["control"]),
+        control_error=named(model.u, search.control_error),
+        terms=terms(search, search.costs, search.value),
+        feedback=route_feedback(search.guide, search.diffusion.controls) if search.guide else None,
         sd=sd,
         diagnostics={
-            "lambda": search.temperature,
+            "lambda": search.diffusion.noisiness,
             "samples": estimate.paths,
             "steps": search.grid.steps,
+            "routes": len(search.sampler.rollouts.mixture.shares) - 1,
             "ess_fraction": float(estimate["ess fraction"]),
             "standard_error": search.standard_error,
             "step_bias": search.bias,
@@ -183,8 +222,8 @@ def _solution(search: Search, notes: list[str]) -> Solution:
 def _spread(model: Model, means: Array, squares: Array) -> tuple[dict[str, Array], dict[str, Array]]:
     """Each state's mean and standard deviation; those of a periodic one are circular."""
     count = size(model.x)
-    mean = _named(model.x, means[:, :count])
-    sd = _named(model.x, np.sqrt(np.maximum(squares - means**2, 0))[:, :count])
+    mean = named(model.x, means[:, :count])
+    sd = named(model.x, np.sqrt(np.maximum(squares - means**2, 0))[:, :count])
     for state in model.states:
         if state.boundary == "periodic":
             both = means[:, count : count + 2 * state.symbol.size].reshape(-1, 2, *state.shape)
@@ -196,14 +235,17 @@ def _spread(model: Model, means: Array, squares: Array) -> tuple[dict[str, Array
     return mean, sd
 
 
-def _terms(search: Search) -> dict[str, float]:
-    """Sampling gives the control's whole cost, so the terms that share it are reported together."""
+def terms(search: Search, costs: Array, value: float) -> dict[str, float]:
+    """`costs` leave out the control. Only its whole cost is known, so the terms that share it are joined."""
     assert search.model.objective is not None
     plain: dict[str, float] = {}
     controlled = []
-    for term, cost in zip(search.model.objective.terms, search.costs, strict=True):
+    if (shares := search.diffusion.shares) is not None:
+        constants = search.diffusion.constants * (np.array(shares) == 0)
+        costs = constants + np.array(shares) * (value - constants.sum())
+    for term, cost in zip(search.model.objective.terms, costs, strict=True):
         if term.value.mentions("control"):
             controlled.append(term.label)
         else:
             plain[term.label] = plain.get(term.label, 0) + float(cost)
-    return {" + ".join(controlled): search.value - sum(plain.values())} | plain
+    return {" + ".join(controlled): value - sum(plain.values())} | plain

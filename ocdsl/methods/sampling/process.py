@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ocdsl.model.expr import Expr
+from ocdsl.model.expr import Array, Expr
 from ocdsl.model.graph import symbol
 
 Updates = Mapping[Expr, Expr]
@@ -13,12 +13,19 @@ Updates = Mapping[Expr, Expr]
 MIDDLE, END, DT = (symbol(f"step {name}", "time") for name in ("middle", "end", "length"))
 LUCK = symbol("path luck", "auxiliary")  # one uniform number a path
 TINY = symbol("tiny number", "param")  # the square root of the precision's rounding unit
+TEMPERATURE = symbol("the temperature", "param")  # a cost over this is an action
+MOST_FED_BACK = 160  # states and normals together; a larger process is steered without feedback
+
+
+def clock(time: Expr, starts: Array, ends: Array) -> dict[Expr, Array]:
+    return {time: starts, MIDDLE: (starts + ends) / 2, END: ends, DT: ends - starts}
 
 
 @dataclass(frozen=True, eq=False)
 class Process:
     time: Expr
     states: Sequence[Expr]  # the registers that a launch gives a start
+    periods: Sequence[Expr]  # of each state; zeros if it is not periodic
     normals: Sequence[Expr]  # standard, and drawn anew each step
     start: Updates  # of the other registers
     step: Updates
@@ -26,7 +33,8 @@ class Process:
     live: Expr  # whether further steps can change anything
     action: Expr  # at the end; the path's weight is exp(-action)
     # The weighted means that are wanted:
-    kick: Sequence[Expr]  # on the first step, and odd in its normals
+    kick: Sequence[Expr]  # on the first step
     outcomes: Sequence[Expr]  # at the end
     observed: Sequence[Expr]  # at the end of each recorded interval
     integrands: Sequence[Expr]  # summed over the steps of each recorded interval
+    hints: Sequence[Expr] = ()  # for each array of normals, a direction in which a guide may want to push it

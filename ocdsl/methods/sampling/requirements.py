@@ -96,17 +96,18 @@ class Requirements:
         )
         spread = get(self.targets[-1].spread, *(i + (1 - i.data.first) for i in residual.free))
         variance = spread**2 * DT / (time - model.time.start)
-        bumps = [apply("exp", -(miss**2) / (2 * variance)) for miss in self._misses(equality)]
+        bumps = [apply("exp", -(miss**2) / (2 * variance)) for miss in misses(model, equality)]
         return apply("add", *bumps) / apply("sqrt", 2 * math.pi * variance)
 
-    def _misses(self, equality: Expr) -> list[Expr]:
-        """The distance to the target, and to its images across a seam or in a mirror."""
-        for side, target in (equality.args, equality.args[::-1]):
-            array, *position = side.args if side.op == "get" else (side,)
-            for state in self._model.states:
-                if state.boundary and array is state.symbol:
-                    low, high = get(state.set.lower, *position), get(state.set.upper, *position)
-                    if state.boundary == "reflecting":
-                        return [image - target for image in (side, 2 * low - side, 2 * high - side)]
-                    return [apply("mod", side - target + (high - low) / 2, high - low) - (high - low) / 2]
-        return [equality.args[0] - equality.args[1]]
+
+def misses(model: Model, equality: Expr) -> list[Expr]:
+    """The distance to the target, and to its images across a seam or in a mirror."""
+    for side, target in (equality.args, equality.args[::-1]):
+        array, *position = side.args if side.op == "get" else (side,)
+        for state in model.states:
+            if state.boundary and array is state.symbol:
+                low, high = get(state.set.lower, *position), get(state.set.upper, *position)
+                if state.boundary == "reflecting":
+                    return [image - target for image in (side, 2 * low - side, 2 * high - side)]
+                return [apply("mod", side - target + (high - low) / 2, high - low) - (high - low) / 2]
+    return [equality.args[0] - equality.args[1]]

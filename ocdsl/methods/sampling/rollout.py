@@ -6,15 +6,16 @@ shrinks. Tracks 2 and 3 are the same pair with steps twice as long, and show the
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ocdsl.lowering.kernel import Lowering, Scope, Window
+from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
 from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Process, Updates
+from ocdsl.methods.sampling.steering import Steering
 from ocdsl.methods.sampling.sums import NO_ACTION, Layout
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
-from ocdsl.model.graph import ONE, symbol
+from ocdsl.model.graph import ONE, apply, symbol
 from ocdsl_codegen import (
     BOOL,
     F64,
@@ -38,14 +39,6 @@ from ocdsl_codegen.noise import uniform
 TRACKS = 4
 
 
-def _windows(window: Window, exprs: Iterable[Expr]) -> Iterator[tuple[Window, Expr]]:
-    """Each expression with its place, when they lie one after another."""
-    offset = 0
-    for expr in exprs:
-        yield window.after(offset), expr
-        offset += expr.size
-
-
 class RolloutKernel:
     """Builds the kernel. `Rollouts` supplies its arguments."""
 
@@ -53,7 +46,8 @@ class RolloutKernel:
         self.process, self.real = process, real
         self.registers = [*process.states, *process.start]
         self.noises, self.controls = size(process.normals), size(process.kick)
-        self.features = size([*process.observed, *process.integrands])
+        # A record ends with sums for a guide to learn from: hint·fresh, hint·hint, and fresh·√dt.
+        self.features = size([*process.observed, *process.integrands]) + 2 + self.noises
         self.layout = Layout(self.controls, size(process.outcomes))
         # Noise is drawn for a chunk of steps at a time: no normal is wasted, and all stay in the first cache.
         self.chunk = 16 if self.noises <= 2 else 8 if self.noises <= 4 else 4
@@ -67,7 +61,9 @@ class RolloutKernel:
         self.seed, self.slots = k.scalar("seed", U64), k.input("slots", I32)
         self.starts, self.chunks = k.input("starts", real), k.input("chunks", I32)
         self.ranges = k.input("ranges", I64)
-        self.normals = k.scratch("normals", real, self.chunk * self.noises)
+        # One more step's worth holds the normals after steering.
+        self.normals = k.scratch("normals", real, (self.chunk + 1) * self.noises)
+        self.steering = Steering(k, real, process)
         self.memory = k.scratch("memory", real, TRACKS * size(self.registers))
         self.kicks = k.scratch("kicks", real, TRACKS * self.controls)
         self.history = k.scratch("history", real)
@@ -96,7 +92,7 @@ class RolloutKernel:
     # Simulating
 
     def _scope(self, track: Value | int, row: Value, normals: Value | int = 0) -> Scope:
-        noise = _windows(Window(self.normals, normals * self.noises), self.process.normals)
+        noise = laid_out(Window(self.normals, normals * self.noises), self.process.normals)
         bindings: dict[Expr, Value | Window] = {
             **self._registers(track),
             **{z: window for window, z in noise},
@@ -106,7 +102,7 @@ class RolloutKernel:
     def _registers(self, track: Value | int) -> dict[Expr, Window]:
         return {
             r: window
-            for window, r in _windows(Window(self.memory, track * size(self.registers)), self.registers)
+            for window, r in laid_out(Window(self.memory, track * size(self.registers)), self.registers)
         }
 
     def _update(self, scope: Scope, track: Value, updates: Updates) -> None:
@@ -122,6 +118,8 @@ class RolloutKernel:
         with k.loop(self.records * self.features) as entry:
             self.history[entry] = 0
         self.taken = k.variable(k.value(0, I32), varying=False)
+        words = Noise(self.seed, k.value(1, U32), path).words(k.value(0, I32))
+        self.steering.draw(uniform(words[1], F64), self.tracks)
         with k.loop(self.chunks.size - 1) as chunk:
             first, count = self.chunks[chunk], self.chunks[chunk + 1] - self.chunks[chunk]
             with k.loop((count * self.noises + 3) >> 2) as draw:
@@ -135,9 +133,9 @@ class RolloutKernel:
                 with k.when(track.eq(2)):
                     self._pair_normals(count >> 1)
                 with k.when(chunk.eq(0)):
-                    self._begin(track, row, path)
+                    self._begin(track, row, uniform(words[0], self.real))
                 with k.loop(select(track < 2, count, count >> 1)) as step:
-                    self._step(track, row + step, step)
+                    self._step(track, row + step, step, (chunk + step).eq(0))
                 with k.when(chunk.eq(0)), k.loop(self.noises) as entry:  # for the twin, and back
                     self.normals[entry] = -self.normals[entry]
                 going.value |= any_lane(self._scope(track, row)(self.process.live, BOOL) & wanted)
@@ -150,19 +148,29 @@ class RolloutKernel:
             a, b = (self.normals[(2 * pair + half) * self.noises + n] for half in (0, 1))
             self.normals[pair * self.noises + n] = (a + b) * math.sqrt(0.5)
 
-    def _begin(self, track: Value, row: Value, path: Value) -> None:
+    def _begin(self, track: Value, row: Value, luck: Value) -> None:
         k, states = self.kernel, size(self.process.states)
         with k.loop(states) as n:
             self.memory[track * size(self.registers) + n] = self.starts[k.task * states + n]
-        word = Noise(self.seed, k.value(1, U32), path).words(k.value(0, I32))[0]
-        scope = self._scope(track, row).inside({LUCK: uniform(word, self.real)})
-        scope.assign(_windows(Window(self.kicks, track * self.controls), self.process.kick))
-        self._update(scope, track, self.process.start)
+        self._update(self._scope(track, row).inside({LUCK: luck}), track, self.process.start)
 
-    def _step(self, track: Value, row: Value, step: Value) -> None:
-        k, process = self.kernel, self.process
+    def _step(self, track: Value, row: Value, step: Value, first: Value) -> None:
+        k, process, steered = self.kernel, self.process, self.steering.routes > 0
+        region, drawn = step.region, Window(self.normals, step * self.noises)
+        with k.when(steered):
+            x, pushed = (
+                self._registers(track)[process.states[0]],
+                Window(self.normals, self.chunk * self.noises),
+            )
+            self.steering.steer(track, row, self._scope(track, row), x, drawn, pushed)
+        step = select(steered, self.chunk, step)
+        with k.when(first):
+            kicks = laid_out(Window(self.kicks, track * self.controls), process.kick)
+            self._scope(track, row, step).assign(kicks)
         with self._recording(track, row) as record:
-            pairs = list(_windows(record.after(size(process.observed)), process.integrands))
+            with k.when(steered):
+                self._record_steering(self._scope(track, row), record.after(self.features - self.noises - 2))
+            pairs = list(laid_out(record.after(size(process.observed)), process.integrands))
             so_far = {symbol(f"sum {n}", "auxiliary", e.shape): window for n, (window, e) in enumerate(pairs)}
             scope = self._scope(track, row, step).inside(so_far)
             scope.assign((window, total + e) for total, (window, e) in zip(so_far, pairs, strict=True))
@@ -172,8 +180,16 @@ class RolloutKernel:
             with k.when(any_lane(scope(condition, BOOL))):
                 self._update(scope, track, updates)
         with self._recording(track, row) as record:
-            self._scope(track, row).assign(_windows(record, process.observed))
-        self.step_work = k.work(step.region)
+            self._scope(track, row).assign(laid_out(record, process.observed))
+        self.step_work = k.work(region)
+
+    def _record_steering(self, scope: Scope, record: Window) -> None:
+        root, steering = scope(self.process.live * apply("sqrt", DT)), self.steering
+        for j in self.kernel.each(self.noises):
+            fresh, hint = steering.fresh[j], steering.hint[j]
+            record[0] += hint * fresh
+            record[1] += hint * hint
+            record[j + 2] += root * fresh
 
     @contextmanager
     def _recording(self, track: Value, row: Value) -> Iterator[Window]:
@@ -187,17 +203,24 @@ class RolloutKernel:
 
     def _finish(self, path: Value, wanted: Value) -> None:
         """Leaves each track's action in `weights`, and the outcomes of the path in `outcomes`."""
-        k, undefined = self.kernel, self.kernel.output("undefined", I64)
+        k = self.kernel
+        undefined, ends = k.output("undefined", I64), k.output("ends", F64)
         self.outcomes = self.lowering.temporary(size(self.process.outcomes))
         with k.loop(self.tracks) as track:
             scope = self._scope(track, self._row(track, self.steps - 1))
-            action = scope(self.process.action).astype(F64)
+            steered = k.variable(scope(self.process.action).astype(F64))
+            with k.when(self.steering.routes > 0):
+                steered.value += self.steering.log_density(track)
+            action = steered.value
             lost = wanted & maths.isnan(action)
             self.weights[track] = select(
                 wanted & (action < NO_ACTION), maths.maximum(action, -NO_ACTION), math.inf
             )
             with k.when(track.eq(0)):
-                scope.assign(_windows(self.outcomes, self.process.outcomes))
+                scope.assign(laid_out(self.outcomes, self.process.outcomes))
+                with k.when(ends.size > 1):
+                    place = select(wanted, 2 * (path - self.ranges[0]).astype(I32), -2)
+                    ends[place], ends[place + 1] = self.weights[0], self.steering.route.astype(F64)
                 with k.when(any_lane(lost)):
                     self._add("undefined", lost.astype(F64))
                     undefined[k.task] = lane_min(select(lost, path, 2**62))
@@ -236,7 +259,8 @@ class RolloutKernel:
             self._add(w, means[-1])
             self._add(w + w, means[-1] * means[-1])
             with self.kernel.loop(self.controls) as n:
-                odd = _weighted((path - twin) * 0.5, self.kicks[track * self.controls + n])
+                kicks = (self.kicks[(track + side) * self.controls + n] for side in (0, 1))
+                odd = (_weighted(path, next(kicks)) + _weighted(twin, next(kicks))) * 0.5
                 for name, value in ((g, odd), (g + g, odd * odd), (g + w, odd * means[-1])):
                     self._add(name, value, n)
         self._add("wv", means[0] * means[1])

@@ -6,30 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.diffusion import Diffusion
 from ocdsl.methods.sampling.grid import Grid
-from ocdsl.methods.sampling.launches import Rollouts
+from ocdsl.methods.sampling.launches import Rollouts, Setting
+from ocdsl.methods.sampling.steering import Mixture
 from ocdsl.methods.sampling.sums import Sums
 from ocdsl.methods.sampling.walls import confined
-from ocdsl.model.expr import Array, Expr
+from ocdsl.model.expr import Array
 from ocdsl.model.flat import flatten, unflatten
 from ocdsl.model.model import Distribution, Model
-from ocdsl_codegen import Type
 
 _LAUNCH_WORK = 3e10  # operations between two reports of progress
 _LAUNCH_ENTRIES = 2**21  # of the sums of all starts
 _LEAST_ESS, _SAFE_ESS = 10, 100
 _TOP_UP_WORK = 3e11
-
-
-@dataclass(frozen=True)
-class Setting:
-    diffusion: Diffusion
-    params: Mapping[Expr, Array]
-    real: Type
-    threads: int | None
-    run: Run
 
 
 @dataclass(frozen=True)
@@ -83,9 +73,9 @@ class Sampler:
 
     order = 1 / 2  # the standard error falls as this power of the samples
 
-    def __init__(self, setting: Setting, grid: Grid) -> None:
-        self.setting, self.model = setting, setting.diffusion.model
-        self.rollouts = Rollouts(setting.diffusion.process, setting.params, grid, setting.real)
+    def __init__(self, diffusion: Diffusion, setting: Setting, grid: Grid, mixture: Mixture) -> None:
+        self.diffusion, self.setting, self.model = diffusion, setting, diffusion.model
+        self.rollouts = Rollouts(setting.process, setting.params, grid, setting.real, mixture=mixture)
         self._path_work = self.rollouts.step_work * grid.steps
         self._drawn, self._undefined, self._steps = 0, 0, 0.0
         self._sums: Sums | None = None
@@ -117,8 +107,8 @@ class Sampler:
     def _statistics(self, sums: Sums, points: Array) -> dict[str, Array]:
         model, figures = self.model, dict(sums.statistics())
         at = model.at({model.time.symbol: model.value(model.time.start), **unflatten(model.x, points)})
-        figures["control"] = figures["control"] + flatten(at, self.setting.diffusion.passive)
-        figures["start"] = flatten(at, self.setting.diffusion.process.observed)
+        figures["control"] = figures["control"] + flatten(at, self.diffusion.passive)
+        figures["start"] = flatten(at, self.diffusion.process.observed)
         figures["start squared"] = figures["start"] ** 2
         return figures
 
@@ -135,8 +125,8 @@ class NestedSampler(Sampler):
 
     order = 1 / 3
 
-    def __init__(self, setting: Setting, grid: Grid) -> None:
-        super().__init__(setting, grid)
+    def __init__(self, diffusion: Diffusion, setting: Setting, grid: Grid, mixture: Mixture) -> None:
+        super().__init__(diffusion, setting, grid, mixture)
         self._starts, self._worst = 0, math.inf
         self._totals: dict[str, Array] = {}
         self._squares: dict[str, Array] = {}

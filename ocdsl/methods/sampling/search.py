@@ -2,14 +2,19 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, features
+from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
+from ocdsl.methods.sampling.diffusion import Diffusion
 from ocdsl.methods.sampling.grid import Grid, endless_grid, finite_grid, switches
-from ocdsl.methods.sampling.launches import Rollouts
-from ocdsl.methods.sampling.samplers import NestedSampler, Sampler, Setting, starts
+from ocdsl.methods.sampling.guide.guide import Guide
+from ocdsl.methods.sampling.launches import Rollouts, Setting
+from ocdsl.methods.sampling.samplers import NestedSampler, Sampler, starts
+from ocdsl.methods.sampling.steering import UNGUIDED
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, size, unflatten
 
@@ -21,6 +26,7 @@ _SPARE_WORK = 5e10  # too little to notice, and spent on the control if the obje
 _FIRST_SAMPLES, _GOOD_ESS = 2**13, 1000
 _MOST_STEPS, _MOST_DOUBLINGS = 2**17, 48
 _TRIAL_PATHS = 512
+_MOST_GUIDED, _GUIDE_ENTRIES = 2000, 2**23  # states and controls; numbers in the tables
 # A bias of order √dt is this many times what halving the step takes off it.
 _ROUGH = 1 / (math.sqrt(2) - 1)
 
@@ -28,10 +34,14 @@ _ROUGH = 1 / (math.sqrt(2) - 1)
 class Search:
     """After `run`, `estimate` and the errors are those of the last sampling."""
 
-    def __init__(self, setting: Setting, options: Options) -> None:
-        model = self.model = setting.diffusion.model
+    def __init__(self, diffusion: Diffusion, options: Options, run: Run) -> None:
+        model, self.diffusion = diffusion.model, diffusion
+        setting = Setting(
+            diffusion.process, diffusion.params, np.dtype(options.precision), options.threads, run
+        )
+        self.model, self.guide = model, cast(Guide | None, None)
         self.setting, self.options, self.tol = setting, options, options.tol or DEFAULT_TOL
-        self.temperature = setting.diffusion.temperature
+        self.temperature = abs(diffusion.temperature)
         self.budget = _WORK * (10 if options.tol else 1)
         self.start = float(model.value(model.time.start))
         self.marks = self._marks()
@@ -43,7 +53,7 @@ class Search:
         )  # what the last quadrupling of an endless horizon changed
         if model.endless:
             self._find_scale()
-        if setting.diffusion.targets:
+        if diffusion.targets:
             self.setting = replace(setting, params={**setting.params, **self._spreads()})
         self._restart()
 
@@ -57,17 +67,21 @@ class Search:
                 return
 
     @property
+    def first_grid(self) -> Grid:
+        return self._grid(None)
+
+    @property
     def unbounded(self) -> bool:
         return bool(self.estimate["action"] < -1e200)
 
     @property
     def value(self) -> float:
-        return float(self.temperature * self.estimate["action"] + self.setting.diffusion.constants.sum())
+        return float(self.diffusion.temperature * self.estimate["action"] + self.diffusion.constants.sum())
 
     @property
     def costs(self) -> Array:
         """The mean of each term, without what the control adds to it."""
-        return self.estimate["outcomes"][:-1] + self.setting.diffusion.constants
+        return self.estimate["outcomes"][:-1] + self.diffusion.constants
 
     @property
     def goal(self) -> float:
@@ -98,13 +112,13 @@ class Search:
 
     @property
     def _roughness(self) -> float:
-        return _ROUGH if self.setting.diffusion.rough or self.estimate.undefined else 1
+        return _ROUGH if self.diffusion.rough or self.estimate.undefined else 1
 
     def _improve(self) -> bool:
         """Changes one thing, if anything needs it and the budget allows."""
         wanted = max(self.options.samples or self._needed(), self.samples)
         shrink = (self.samples / wanted) ** self.sampler.order
-        allowed = max(self.standard_error * shrink, self.goal / 1e4)
+        allowed = max(self.standard_error * shrink, self.goal / (3 if self.guide else 1e4))
         # An endless horizon's tail need only be well below the tolerance.
         tail = max(allowed, 0 if self.options.samples else self.goal / 4) / 2
         if self.shorter and self._is_cut_short(tail) and self.doublings < _MOST_DOUBLINGS:
@@ -163,6 +177,7 @@ class Search:
             return False
         room = self._affordable(self.budget) / (self.options.samples or self.samples)
         room = min(max(room, 4 / self.fineness), _MOST_STEPS / self.grid.steps, 8)
+        room = min(room, _GUIDE_ENTRIES / (self.sampler.rollouts.mixture.gains.size or 1))
         if room < 2:
             return False
         factor = 2 ** min(math.ceil(math.log2(excess)), math.floor(math.log2(room)))
@@ -179,12 +194,26 @@ class Search:
     def _restart(self) -> bool:
         kind = NestedSampler if Feature.RANDOM_START in features(self.model) else Sampler
         self.grid = self._grid(self.options.steps).finer(self.fineness)
-        self.sampler, self.shorter = kind(self.setting, self.grid), None
+        self.guide = self._guided()
+        mixture = self.guide.mixture() if self.guide else UNGUIDED
+        self.sampler, self.shorter = kind(self.diffusion, self.setting, self.grid, mixture), None
         if self.model.endless:
-            self.shorter = kind(
-                self.setting, self.grid.until(self.start + self.scale * 2.0 ** (self.doublings - 2))
-            )
+            cut = self.grid.until(self.start + self.scale * 2.0 ** (self.doublings - 2))
+            self.shorter = kind(self.diffusion, self.setting, cut, mixture.until(cut.steps, self.grid.steps))
         return True
+
+    def _guided(self) -> Guide | None:
+        if self.options.guide is None or size([*self.model.x, *self.model.u]) > _MOST_GUIDED:
+            return None
+        if self.guide and self.guide.grid.breaks[-1] == self.grid.breaks[-1]:
+            return self.guide.on(self.grid).adapted()
+        # Routes are searched for on the first grid, whatever the steps.
+        first = min(self.first_grid, self.grid, key=lambda grid: grid.steps)
+        points = starts(
+            self.model, self.setting.run.seed, 32 if Feature.RANDOM_START in features(self.model) else 1
+        )
+        guide = Guide.found(self.setting, self.diffusion.terrain, points, first).adapted()
+        return guide if first.steps == self.grid.steps else guide.on(self.grid).adapted()
 
     def _grid(self, steps: int | None) -> Grid:
         if self.model.endless:
@@ -193,7 +222,7 @@ class Search:
 
     def _marks(self) -> Array:
         """The times that must be on the grid: those of `at`, and those at which the model switches."""
-        model, waypoints = self.model, flatten(self.model.value, self.setting.diffusion.waypoints)
+        model, waypoints = self.model, flatten(self.model.value, self.diffusion.waypoints)
         exprs = [state.dynamics[0].rate for state in model.states] + [c.condition for c in model.constraints]
         exprs += [model.stop.condition] if model.stop else []
         times = switches(model, exprs + ([model.objective.value] if model.objective else []))
@@ -205,7 +234,7 @@ class Search:
         setting, points = self.setting, starts(self.model, self.setting.run.seed, 16)
         for _ in range(12):
             grid = finite_grid(self.start, self.start + self.scale, np.empty(0), 16)
-            rollouts = Rollouts(setting.diffusion.process, setting.params, grid, setting.real, records=0)
+            rollouts = Rollouts(setting.process, setting.params, grid, setting.real, records=0)
             going = rollouts.prepare(points, 0, 64)(setting.run.seed, 1).statistics()["outcomes"][:, -1]
             if np.nan_to_num(going).mean() > 0.5:
                 break
@@ -215,7 +244,7 @@ class Search:
 
     def _spreads(self) -> dict[Expr, Array]:
         """The quartiles of each target's residual, from a trial run."""
-        model, diffusion, seed = self.model, self.setting.diffusion, self.setting.run.seed
+        model, diffusion, seed = self.model, self.diffusion, self.setting.run.seed
         trial = {target.spread: np.ones(target.spread.shape) for target in diffusion.targets}
         grid = self._grid(self.options.steps or 1024)
         rollouts = Rollouts(

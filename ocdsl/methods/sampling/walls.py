@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, TINY
-from ocdsl.model.arrays import reduce_all
+from ocdsl.model.arrays import broadcast, reduce_all
 from ocdsl.model.calculus import along, degree, derivative
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import COMPARISONS, CONDITIONS, REDUCTIONS, Expr, postorder
@@ -106,6 +106,14 @@ def confined(state: State, value: Expr, *, fold: bool = True) -> Expr:
     return elementwise(rule, value, state.set.lower, state.set.upper) if state.boundary else value
 
 
+def periods(model: Model) -> list[Expr]:
+    """Of each state; zeros if it is not periodic."""
+    return [
+        s.set.upper - s.set.lower if s.boundary == "periodic" else broadcast(ZERO, s.shape)
+        for s in model.states
+    ]
+
+
 @dataclass(frozen=True)
 class Step:
     """One Euler step."""
@@ -164,7 +172,7 @@ class Region:
     """The states at which a condition holds."""
 
     def __init__(self, step: Step, condition: Expr) -> None:
-        self.step, self.condition = step, _at_middle(step.model.time.symbol, condition)
+        self.step, self.condition = step, at_middle(step.model.time.symbol, condition)
         self.rough = False  # whether some of its edge is not flat, so that the bridge may miss it
         self._crossings: list[tuple[Sequence[Expr], Expr, _Crossing]] = []
         clearances = [INF]
@@ -250,7 +258,7 @@ def _written_out(clause: Expr) -> Expr:
     return done[clause]
 
 
-def _at_middle(time: Expr, condition: Expr) -> Expr:
+def at_middle(time: Expr, condition: Expr) -> Expr:
     """A test of time alone switches at a step's end, so its value in the middle holds throughout."""
     done: dict[Expr, Expr] = {}
 
