@@ -110,8 +110,10 @@ class _Refinement:
         self.runs = 1 if not random and Feature.NOISE not in features(model) else _RUNS
         # Without noise to smooth it, the value is steep at the edge of a target or of a bound.
         found = features(model)
-        edges = (Feature.STOP, Feature.BOUNDED_STATE, Feature.PATH_CONSTRAINT)
-        sharp = Feature.NOISE not in found and any(edge in found for edge in edges)
+        fenced = any(not (c.once or c.condition.mentions("control")) for c in model.constraints)
+        sharp = Feature.NOISE not in found and (
+            fenced or Feature.STOP in found or Feature.BOUNDED_STATE in found
+        )
         self.rough = sharp or any(
             map(switches, (self.parts.running, self.parts.average, self.parts.terminal))
         )
