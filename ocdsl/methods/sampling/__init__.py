@@ -19,6 +19,10 @@ class Options:
     )
     samples: int | None = option(None, "how many paths; if left out, as many as tol needs", least=16)
     steps: int | None = option(None, "time steps; if left out, until their bias is below the noise", least=1)
+    walk: int | None = option(
+        None, "the steps of one long walk, to estimate ψ at all states from", least=1000
+    )
+    points: int | None = option(None, "with walk, the bins an axis", least=4)
     guide: Literal["auto"] | None = option("auto", "auto, or none for plain uncontrolled paths")
     threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
     precision: Literal["float64", "float32"] = option("float64", "float64 or float32, for the paths")

@@ -23,16 +23,21 @@ _MOST_SWITCHES = 1000
 class Grid:
     breaks: Array
     pairs: Counts  # between each break and the next
+    paired: bool = True  # in discrete time there is no coarser grid, and `pairs` counts single steps
+
+    @property
+    def counts(self) -> Counts:
+        return self.pairs * (2 if self.paired else 1)
 
     @property
     def steps(self) -> int:
-        return 2 * int(self.pairs.sum())
+        return int(self.counts.sum())
 
     @cached_property
     def times(self) -> Array:
-        spans = zip(self.breaks, self.breaks[1:], self.pairs, strict=False)
+        spans = zip(self.breaks, self.breaks[1:], self.counts, strict=False)
         return np.concatenate(
-            [*(np.linspace(a, b, 2 * n, endpoint=False) for a, b, n in spans), self.breaks[-1:]]
+            [*(np.linspace(a, b, n, endpoint=False) for a, b, n in spans), self.breaks[-1:]]
         )
 
     def finer(self, factor: int) -> "Grid":
@@ -41,13 +46,19 @@ class Grid:
     def until(self, time: float) -> "Grid":
         """The same steps, as far as a break."""
         count = int(np.searchsorted(self.breaks, time))
-        return Grid(self.breaks[: count + 1], self.pairs[:count])
+        return Grid(self.breaks[: count + 1], self.pairs[:count], self.paired)
 
 
 def finite_grid(start: float, end: float, marks: Array, steps: int | None) -> Grid:
     """Even steps, as far as putting one on each mark allows."""
     breaks = _between(start, end, marks)
     return Grid(breaks, _allot(np.diff(breaks) / (end - start) * _PAIRS, steps))
+
+
+def discrete_grid(start: float, end: float, marks: Array | None = None) -> Grid:
+    """Each step of discrete time."""
+    breaks = _between(start, end, np.empty(0) if marks is None else np.floor(marks))
+    return Grid(breaks, np.diff(breaks).astype(np.int64), paired=False)
 
 
 def endless_grid(start: float, scale: float, doublings: int, marks: Array, steps: int | None) -> Grid:

@@ -9,7 +9,7 @@ from ocdsl.methods.sampling import LaplaceOptions, Options, path_integral
 from ocdsl.methods.sampling.guide.descent import Paths
 from ocdsl.methods.sampling.guide.feedback import route_feedback
 from ocdsl.methods.sampling.guide.guide import Guide
-from ocdsl.methods.sampling.guide.routes import Router, weighty
+from ocdsl.methods.sampling.guide.routes import Router, distinct, weighty
 from ocdsl.methods.sampling.process import clock
 from ocdsl.methods.sampling.samplers import starts
 from ocdsl.methods.sampling.search import Search
@@ -22,7 +22,7 @@ from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
 _STEPS, _CHECK_SAMPLES = 512, 4096
-_SOFTNESS = 2.0**-10  # at which a spring counts as a wall
+_SOFTNESS = 2.0**-13  # at which a spring counts as a wall
 
 
 def solve(model: Model, options: LaplaceOptions, run: Run) -> Solution:
@@ -37,7 +37,7 @@ def solve(model: Model, options: LaplaceOptions, run: Run) -> Solution:
     grid = first.finer(-(-(options.steps or _STEPS) // first.steps))
     scouting = Router(search.diffusion.terrain, setting.params, start[0], first.times, options.threads)
     router, halved = scouting.on(grid.times), scouting.on(grid.times[::2])
-    soft = router.refined(scouting.search(), first.times)
+    soft = distinct(router.refined(scouting.search(), first.times))
     if not len(soft) or soft.figure("breach").min() > 0:
         raise SolveError("infeasible", "no path without noise was found that keeps to the constraints")
     routes = router.timed(router.sharpened(soft, _SOFTNESS))

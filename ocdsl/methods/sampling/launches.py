@@ -56,6 +56,7 @@ class Rollouts:
     ) -> None:
         """`records` is a number of even intervals, or the steps at their edges."""
         built, self._kernel = _compiled(process, real)
+        hinted, tracks = tracks == 1, tracks if grid.paired else 1
         self._built, self.grid, self.layout, self.mixture = built, grid, built.layout, mixture
         if records is None:
             records = max(2, min(_MOST_RECORDS, _MOST_RECORDED // built.features))
@@ -73,13 +74,13 @@ class Rollouts:
         track_work = built.step_work * (2 if mixture.pulls.any() else 1) + _LOOP_WORK + mixture.work
         self.step_work = _NORMAL_WORK * built.noises + track_work * (3 if tracks > 1 else 1)
         params = {**params, TINY: np.sqrt(np.finfo(real).eps)}
-        fine, coarse = grid.times, grid.times[::2]
+        fine, coarse = grid.times, grid.times[:: 2 if grid.paired else grid.steps + 1]
         rows = clock(process.time, np.append(fine[:-1], coarse[:-1]), np.append(fine[1:], coarse[1:]))
         self.times = fine[np.searchsorted(slots, np.arange(self.records + 1))]
-        ends = np.cumsum(2 * grid.pairs)
-        chunks = [np.arange(end - 2 * n, end, built.chunk) for end, n in zip(ends, grid.pairs, strict=True)]
+        ends = np.cumsum(grid.counts)
+        chunks = [np.arange(end - n, end, built.chunk) for end, n in zip(ends, grid.counts, strict=True)]
         self._arguments = built.lowering.arguments(Evaluator(params), Evaluator({**params, **rows}))
-        self._arguments |= mixture.arguments(tracks, hinted=tracks == 1) | {
+        self._arguments |= mixture.arguments(tracks, hinted=hinted) | {
             "periods": flatten(Evaluator(params), process.periods),
             "ends": np.zeros(1),
             "tracks": tracks,

@@ -82,9 +82,19 @@ class Sums:
         level = self.layout.fields[weight].coarse
         return self.rows[:, level] - np.log(self[weight] / self["paths"])[:, 0]
 
+    def _alone(self) -> "Sums":
+        """A path that was run with no twin and no coarse steps stands in for them."""
+        sums = Sums(self.layout, self.rows.copy())
+        sums.rows[:, 1] = sums.rows[:, 0]
+        for name in ("w", "v", "ww", "wv", "vv"):
+            sums[name][:] = self["own" if len(name) == 1 else "own squared"]
+        return sums
+
     @np.errstate(all="ignore")
     def statistics(self) -> Mapping[str, Array]:
         """For each start. The variances are those of these estimates, by the delta method."""
+        if self["own"].any() and not self["w"].any():
+            return self._alone().statistics()
         w, v = self["w"], self["v"]
         kick, coarse_kick = self["g"] / w, self["h"] / v
         variance = (self["gg"] - 2 * kick * self["gw"] + kick**2 * self["ww"]) / w**2

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ocdsl.methods.sampling.grid import Grid
 from ocdsl.methods.sampling.guide.adaptation import Trial
 from ocdsl.methods.sampling.guide.descent import Paths
-from ocdsl.methods.sampling.guide.routes import Router, weighty, wrapped
+from ocdsl.methods.sampling.guide.routes import Router, distinct, weighty, wrapped
 from ocdsl.methods.sampling.guide.terrain import Terrain
 from ocdsl.methods.sampling.launches import Rollouts, Setting
 from ocdsl.methods.sampling.process import MOST_FED_BACK
@@ -90,7 +90,7 @@ class Guide:
             if not router.terrain.stops and not least < before + max(10, abs(before) / 20):
                 return self.along(self.setting, self.starts, grid, router, router.search(minima))
             if not router.terrain.stops and (weighty(minima) & ~weighty(self.minima)).any():
-                return self.along(self.setting, self.starts, grid, router, minima)
+                return self.along(self.setting, self.starts, grid, router, distinct(minima))
         rows = np.searchsorted(old, (grid.times[:-1] + grid.times[1:]) / 2).clip(1, len(old) - 1) - 1
         learned = self.learned.mapped(lambda a: a[rows])
         return replace(self, grid=grid, router=router, minima=minima, learned=learned, trial=None)
@@ -109,6 +109,8 @@ class Guide:
 
     def mixture(self) -> Mixture:
         """For the fine steps and then the coarse ones, each with the routes that are best on them."""
+        if not self.grid.paired:
+            return self._mixture([self.laws], np.diff(self.grid.times), _LEAST_SHARE)
         times = self.grid.times[::2]
         router = self.router and self.router.on(times)
         routes = router.carried(self.routes, self.grid.times) if router and self.routes else None
@@ -252,8 +254,8 @@ class Guide:
 
 def _edges(grid: Grid) -> NDArray[np.intp]:
     """The steps at which a correction may change: closer together before each break, where costs fall due."""
-    ends = 2 * np.cumsum(grid.pairs)
-    stride = -(-grid.steps // _INTERVALS)
+    ends = np.cumsum(grid.counts)
+    stride = -(-grid.steps // (_INTERVALS if grid.paired else 256))
     near = stride >> np.arange(1, 4 if len(ends) <= 4 else 1)
     edges = np.concatenate([np.arange(0, grid.steps, stride), ends[:: -(-len(ends) // 256)], ends[-1:]])
     return np.unique(np.append(edges, (ends[:, None] - near).clip(0)))

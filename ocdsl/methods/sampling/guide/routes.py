@@ -50,8 +50,8 @@ class Router:
     def search(self, *known: Paths) -> Paths:
         """The best few minima, with those that are already `known`."""
         paths = sum(known, self.descend(self._starts(), _ITERATIONS, self.threads))
-        paths = _distinct(self.settled(_distinct(paths, 16, paths.figure("merit"))), 12)
-        return _distinct(self.timed(paths), _MOST_ROUTES)
+        paths = distinct(self.settled(distinct(paths, 16, paths.figure("merit"))), 12)
+        return distinct(self.timed(paths))
 
     def carried(self, paths: Paths, times: Array) -> Paths:
         """Routes from another grid. One that stops keeps its drift, so that a longer grid changes nothing."""
@@ -107,7 +107,7 @@ class Router:
         for _ in range(8 if self.terrain.stops and len(paths) else 0):
             trials = self.settled(self._stretched(paths), tightenings=4)
             best = _ranks(trials).reshape(len(paths), -1).argmin(axis=1)
-            paths = _distinct(trials[np.arange(len(paths)) * len(_STRETCHES) + best], _MOST_ROUTES)
+            paths = distinct(trials[np.arange(len(paths)) * len(_STRETCHES) + best])
             if not best.any():
                 break
         return paths
@@ -210,7 +210,7 @@ def weighty(paths: Paths) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(ranks) & (ranks <= ranks.min(initial=math.inf) + _WINDOW))
 
 
-def _distinct(paths: Paths, most: int, ranks: Array | None = None) -> Paths:
+def distinct(paths: Paths, most: int = _MOST_ROUTES, ranks: Array | None = None) -> Paths:
     """The best, and then the best that differ from it and from each other."""
     ranks = _ranks(paths) if ranks is None else ranks
     order = np.argsort(ranks, kind="stable")[: np.isfinite(ranks).sum()]
