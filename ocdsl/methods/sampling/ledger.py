@@ -1,11 +1,16 @@
 """What a path keeps track of beside its state: its costs, its walls, and whether it has stopped."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ocdsl.derive.structure import Unfit
 from ocdsl.methods.sampling.process import DT, END, LUCK, TEMPERATURE, Updates
 from ocdsl.methods.sampling.requirements import Requirements
 from ocdsl.methods.sampling.walls import Region, Step, infinite, inside_bounds, negated
-from ocdsl.model.arrays import reduce_all
+from ocdsl.model.arrays import broadcast, reduce_all
+from ocdsl.model.conditions import relaxed
 from ocdsl.model.expr import Expr
-from ocdsl.model.functionals import Cost
+from ocdsl.model.functionals import Cost, Lifted, lift, split
 from ocdsl.model.graph import (
     INF,
     NAN,
@@ -17,49 +22,91 @@ from ocdsl.model.graph import (
     symbol,
     where,
 )
+from ocdsl.model.model import Constraint
 
 _LIVE, _SURVIVAL, _PENALTY, _PATIENCE, _STOPPING, _STOP_TIME = (
     symbol(f"path {name}", "auxiliary")
     for name in ("live", "survival", "penalty", "patience", "stop", "time")
 )
+_NOTHING = split(ZERO)
 
 
 class Ledger:
-    """One path's bookkeeping. A register is there only if the problem needs it."""
+    """One path's bookkeeping. A register is there only if the problem needs it.
 
-    def __init__(self, step: Step, terms: list[Cost]) -> None:
+    `whole` are those of the model's constraints that are to be tested at the end, on the path's functionals.
+    """
+
+    def __init__(
+        self, step: Step, terms: Sequence[Cost], slack: float = 0, whole: Sequence[Constraint] = ()
+    ) -> None:
         model = self.model = step.model
-        self.step, self.time, self.required = step, model.time.symbol, Requirements(model)
-        self.accounts = {symbol(f"term {k}", "auxiliary"): term for k, term in enumerate(terms)}
-        allowed = [constraint.condition for constraint in model.constraints if not constraint.once]
-        allowed += [inside_bounds(model, state) for state in model.states]
-        allowed += [negated(infinite(model, term.running)) for term in terms]
-        condition = combine("and", [ONE, *allowed])
-        # Steps see a wall in their middle, which misses one that stands only at the very end.
-        self.allowed_at_end = substitute(condition, {self.time: model.time.end})
-        if self.allowed_at_end is condition or model.endless:
-            self.allowed_at_end = ONE
-        self.walls = None if condition is ONE else Region(step, condition)
-        self.going = Region(step, negated(model.stop.condition)) if model.stop else None
-        self.live = apply("lt", 0, _LIVE) if self.walls or self.going else ONE
+        self.step, self.time = step, model.time.symbol
+        required = self.required = Requirements(model, whole)
+        for constraint in (c for c in model.constraints if not c.once and c.condition.whole):
+            raise Unfit(constraint.span, "a constraint compares the path with its own past or future")
+        self._terms = [symbol(f"term {k}", "auxiliary") for k in range(len(terms))]
+        tests = combine("and", [ONE, *(constraint.condition for constraint in whole)])
+        (self._whole, *self._rests), lifted = lift([tests, *(term.rest for term in terms)])
+        self._lifted = [f.symbol for f in lifted]
+        penalty = replace(
+            _NOTHING, initial=required.initial, terminal=required.terminal, waypoints=required.waypoints
+        )
+        self.accounts = {f.symbol: self._account(f, lifted) for f in lifted}
+        self.accounts |= dict(zip(self._terms, terms, strict=True)) | {_PENALTY: penalty}
+        self._enclose(terms, slack)
         self.waypoints: dict[Expr, dict[Expr, Expr]] = {}
-        charges = {account: term.waypoints for account, term in self.accounts.items()}
-        for account, costs in (charges | {_PENALTY: self.required.waypoints}).items():
-            for time, charge in costs.items():
+        for account, term in self.accounts.items():
+            for time, charge in term.waypoints.items():
                 self.waypoints.setdefault(time, {})[account] = substitute(charge, {self.time: time})
+
+    def _account(self, f: Lifted, lifted: Sequence[Lifted]) -> Cost:
+        if f.op != "final" and any(g.symbol in f.body.symbols and g.op != "initial" for g in lifted):
+            raise Unfit((self.model.objective or self.model.time).span, "one functional holds another")
+        if f.time is not None:
+            return replace(_NOTHING, waypoints={f.time: f.body})
+        if f.op == "initial":
+            return replace(_NOTHING, initial=f.body)
+        return replace(_NOTHING, terminal=f.body) if f.op == "final" else replace(_NOTHING, running=f.body)
+
+    def _enclose(self, terms: Sequence[Cost], slack: float) -> None:
+        model, discrete = self.model, self.model.time.discrete
+        tests = [constraint.condition for constraint in model.constraints if not constraint.once]
+        tests += [inside_bounds(model, state) for state in model.states]
+        tests = [relaxed(test, slack) if slack else test for test in tests]
+        costs = [negated(infinite(model, term.running)) for term in terms]
+        # What holds a control, like a step's cost in discrete time, is tested only as a step is taken.
+        acts = [test for test in tests + costs if test.mentions("control", "noise")] + (
+            costs if discrete else []
+        )
+        self._allowed = combine("and", [ONE, *(test for test in tests + costs if test not in acts)])
+        self._acting = combine("and", [ONE, *acts])
+        # Steps see a wall in their middle, which misses one that stands only at the very end.
+        self.allowed_at_end = substitute(self._allowed, {self.time: model.time.end})
+        if (self.allowed_at_end is self._allowed and not discrete) or model.endless:
+            self.allowed_at_end = ONE
+        self.walls = None if self._allowed is ONE or discrete else Region(self.step, self._allowed)
+        self.going = Region(self.step, negated(model.stop.condition)) if model.stop and not discrete else None
+        self.mortal = self._allowed is not ONE or self._acting is not ONE
+        self.live = apply("lt", 0, _LIVE if model.stop else _SURVIVAL if self.mortal else ONE)
+        # Whether the bias of some wall may be of order √dt.
+        self.rough = any(region.rough for region in (self.walls, self.going) if region)
 
     def start(self) -> Updates:
         t0 = self.model.time.start
-        start = {account: term.initial for account, term in self.accounts.items()}
-        start[_PENALTY] = self.required.initial
+        start = {a: broadcast(term.initial, a.shape) for a, term in self.accounts.items() if _is_kept(term)}
         for time, charges in self.waypoints.items():
             start |= {
                 a: start[a] + where(apply("eq", time, t0), charge, ZERO) for a, charge in charges.items()
             }
-        if self.walls:
-            start |= {_LIVE: ONE, _SURVIVAL: ONE}
+        known = {a: start[a] for a in self._lifted if a in start}
+        start = {account: substitute(value, known) for account, value in start.items()}
+        if self.mortal:
+            start[_SURVIVAL] = ONE
+        if self.model.stop:
+            start |= {_LIVE: ONE, _STOP_TIME: self.model.time.end}
         if self.going:
-            start |= {_LIVE: ONE, _PATIENCE: 1 / LUCK, _STOPPING: ZERO, _STOP_TIME: self.model.time.end}
+            start |= {_PATIENCE: 1 / LUCK, _STOPPING: ZERO}
         return start
 
     def updates(self) -> Updates:
@@ -69,14 +116,24 @@ class Ledger:
             stays = self.going.survival
             updates[_PATIENCE] = _PATIENCE * stays
             moving = apply("and", self.live, apply("le", 1, updates[_PATIENCE]))
-            updates |= {_LIVE: moving, _STOPPING: apply("and", self.live, apply("not", moving))}
-        if self.walls:
+            updates[_STOPPING] = apply("and", self.live, apply("not", moving))
+        elif self.model.stop:
+            moving = apply("and", self.live, apply("not", self.model.stop.condition))
+            updates[_STOP_TIME] = where(
+                apply("and", self.live, self.model.stop.condition), self.time, _STOP_TIME
+            )
+        if self.mortal:
             # A wall that is also where the process stops must not count a second time.
-            survives = apply("min", self.walls.survival / stays, ONE)
-            updates[_SURVIVAL] = where(moving, _SURVIVAL * survives, _SURVIVAL)
-            updates[_LIVE] = apply("and", moving, apply("lt", 0, updates[_SURVIVAL]))
+            survives = apply("min", self.walls.survival / stays, ONE) if self.walls else ONE
+            updates[_SURVIVAL] = where(moving, where(self._acting, _SURVIVAL * survives, ZERO), _SURVIVAL)
+            if self.model.time.discrete:
+                updates[_SURVIVAL] = where(
+                    self.live, where(self._allowed, updates[_SURVIVAL], ZERO), _SURVIVAL
+                )
+        if self.model.stop:
+            updates[_LIVE] = apply("and", moving, apply("lt", 0, updates.get(_SURVIVAL, ONE)))
         updates |= {x: where(moving, self.step.end[x], x) for x in self.model.x}
-        return updates | self._charged(moving, DT)
+        return updates | self._charged(moving, ONE if self.model.time.discrete else DT)
 
     def events(self) -> list[tuple[Expr, Updates]]:
         events: list[tuple[Expr, Updates]] = []
@@ -94,19 +151,38 @@ class Ledger:
         return events
 
     def totals(self) -> list[Expr]:
-        return [account + self._final(term.terminal) for account, term in self.accounts.items()]
+        closed = self._closed()
+        return [
+            closed[a] + substitute(rest, closed) for a, rest in zip(self._terms, self._rests, strict=True)
+        ]
+
+    def penalty(self) -> Expr:
+        """Minus the logarithm of the path's chance of having met the requirements."""
+        closed = self._closed()
+        penalty = closed[_PENALTY] - (apply("log", _SURVIVAL) if self.walls else ZERO)
+        broken = [apply("not", substitute(self._whole, closed))]
+        if self.mortal:
+            broken += [apply("and", self.live, apply("not", self.allowed_at_end)), apply("le", _SURVIVAL, 0)]
+        return where(combine("or", broken), INF, penalty)
+
+    def finite(self) -> Expr:
+        return combine(
+            "and", [ONE, *(reduce_all("all", apply("lt", apply("abs", x), INF)) for x in self.model.x)]
+        )
 
     def action(self) -> Expr:
         """Infinite for a path that broke a requirement, and NaN for one that left the numbers."""
-        penalty = _PENALTY + self._final(self.required.terminal)
-        penalty -= apply("log", _SURVIVAL) if self.walls else ZERO
-        finite = combine("and", [reduce_all("all", apply("lt", apply("abs", x), INF)) for x in self.model.x])
-        action = apply("add", *self.totals()) / TEMPERATURE + penalty
-        broken = apply("eq", penalty, INF)
-        if self.walls:
-            last = apply("and", self.live, apply("not", self.allowed_at_end))
-            broken = combine("or", [broken, last, apply("le", _SURVIVAL, 0)])
-        return where(finite, where(broken, INF, action), NAN)
+        penalty = self.penalty()
+        action = apply("add", ZERO, *self.totals()) / TEMPERATURE + penalty
+        return where(self.finite(), where(apply("eq", penalty, INF), INF, action), NAN)
+
+    def _closed(self) -> dict[Expr, Expr]:
+        """Each account at the end of the path."""
+        closed: dict[Expr, Expr] = {}
+        for account, term in self.accounts.items():
+            final = broadcast(substitute(self._final(term.terminal), closed), account.shape)
+            closed[account] = account + final if _is_kept(term) else final
+        return closed
 
     def _charged(self, condition: Expr, duration: Expr) -> dict[Expr, Expr]:
         running = {
@@ -117,5 +193,9 @@ class Ledger:
         }
 
     def _final(self, charge: Expr) -> Expr:
-        charge = substitute(charge, {self.time: _STOP_TIME if self.going else self.model.time.end})
+        charge = substitute(charge, {self.time: _STOP_TIME if self.model.stop else self.model.time.end})
         return where(self.live, ZERO, charge) if self.model.endless else charge
+
+
+def _is_kept(term: Cost) -> bool:
+    return term.running is not ZERO or term.initial is not ZERO or bool(term.waypoints)

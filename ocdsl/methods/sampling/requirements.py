@@ -5,6 +5,7 @@ a Gaussian whose variance shrinks with the step, so that its bias is refined awa
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ocdsl.derive.structure import Unfit
@@ -15,7 +16,7 @@ from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Expr, postorder
 from ocdsl.model.functionals import split
 from ocdsl.model.graph import INF, ZERO, apply, gathered, get, opened, reduce, symbol, where
-from ocdsl.model.model import Model
+from ocdsl.model.model import Constraint, Model
 from ocdsl_grammar.diagnostics import Span
 
 
@@ -29,23 +30,34 @@ class Target:
     span: Span
 
 
+def _clauses(constraint: Constraint) -> list[Expr]:
+    found = relations(constraint.condition)
+    return [reduce("all", r.over, apply("or", negated(r.guard), r.test)) for r in found]
+
+
+def at_one_time(constraint: Constraint) -> bool:
+    """Whether each part of a constraint that binds once looks at a single time."""
+    return all(parts.rest is ZERO and parts.running is ZERO for parts in map(split, _clauses(constraint)))
+
+
 class Requirements:
     """Minus the logarithm of the weight that the requirements give a path, in parts by time."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, without: Collection[Constraint] = ()) -> None:
         self._model = model
         self.initial = self.terminal = ZERO
         self.waypoints: dict[Expr, Expr] = {}
         self.targets: list[Target] = []
-        for constraint in model.constraints:
-            for relation in relations(constraint.condition) if constraint.once else ():
-                clause = reduce("all", relation.over, apply("or", negated(relation.guard), relation.test))
+        for constraint in (c for c in model.constraints if c.once and c not in without):
+            if not at_one_time(constraint):
+                raise Unfit(
+                    constraint.span, "a constraint holds an integral, or ties different times together"
+                )
+            for clause in _clauses(constraint):
                 self._add(clause, constraint.span)
 
     def _add(self, clause: Expr, span: Span) -> None:
         parts = split(clause)
-        if parts.rest is not ZERO or parts.running is not ZERO:
-            raise Unfit(span, "a constraint holds an integral, or ties different times together")
         for time, condition in parts.waypoints.items():
             self.waypoints[time] = self.waypoints.get(time, ZERO) + self._penalty(condition, time, span)
         if parts.terminal is not ZERO:
@@ -72,7 +84,7 @@ class Requirements:
             densities, dimensions = (
                 zip(*(found[part] for part in parts(e)), strict=True) if parts(e) else ((), ())
             )
-            if e.op == "eq" and along(e.args[0] - e.args[1], {x: x for x in self._model.x}) is not ZERO:
+            if not self._model.time.discrete and is_exact(self._model, e):
                 found[e] = (self._gaussian(e, time, span), 1)
             elif not any(dimensions):
                 found[e] = (e, 0)
@@ -98,6 +110,11 @@ class Requirements:
         variance = spread**2 * DT / (time - model.time.start)
         bumps = [apply("exp", -(miss**2) / (2 * variance)) for miss in misses(model, equality)]
         return apply("add", *bumps) / apply("sqrt", 2 * math.pi * variance)
+
+
+def is_exact(model: Model, test: Expr) -> bool:
+    """Whether it is an equality that the least change of a state breaks."""
+    return test.op == "eq" and along(test.args[0] - test.args[1], {x: x for x in model.x}) is not ZERO
 
 
 def misses(model: Model, equality: Expr) -> list[Expr]:

@@ -6,12 +6,13 @@ variance of h over the step (Gobet 2000). That exponent is the *clearance*. Only
 so a wall that is stated twice is crossed once.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, TINY
-from ocdsl.model.arrays import broadcast, reduce_all
+from ocdsl.model.arrays import broadcast, reduce_all, row
 from ocdsl.model.calculus import along, degree, derivative
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import COMPARISONS, CONDITIONS, REDUCTIONS, Expr, postorder
@@ -24,6 +25,8 @@ from ocdsl.model.graph import (
     combine,
     elementwise,
     get,
+    index,
+    indices,
     instances,
     opened,
     rebuild,
@@ -114,13 +117,21 @@ def periods(model: Model) -> list[Expr]:
     ]
 
 
+def angles(model: Model) -> list[Expr]:
+    """The cosine and sine of each periodic state."""
+    periodic = [state for state in model.states if state.boundary == "periodic"]
+    turns = [(s.symbol - s.set.lower) * (math.tau / (s.set.upper - s.set.lower)) for s in periodic]
+    return [apply(function, turn) for turn in turns for function in ("cos", "sin")]
+
+
 @dataclass(frozen=True)
 class Step:
-    """One Euler step."""
+    """One Euler step, or one of discrete time."""
 
     model: Model
     moves: Point  # by state; affine in the normals
     normals: Sequence[Expr]
+    jumps: Point | None = None  # in discrete time, where the moves lead; a sum would round it
 
     def point(self, moves: Point, time: Expr, *, fold: bool = True) -> Point:
         states = {s.symbol: confined(s, s.symbol + moves[s.symbol], fold=fold) for s in self.model.states}
@@ -128,7 +139,10 @@ class Step:
 
     @property
     def end(self) -> Point:
-        return self.point(self.moves, END)
+        if self.jumps is None:
+            return self.point(self.moves, END)
+        states = {s.symbol: confined(s, self.jumps[s.symbol]) for s in self.model.states}
+        return states | {self.model.time.symbol: END}
 
 
 class _Crossing:
@@ -279,4 +293,11 @@ def inside_bounds(model: Model, state: State) -> Expr:
     for low, high, end in ((state.set.lower, state.symbol, 0), (state.symbol, state.set.upper, 1)):
         if not state.boundary and (abs(model.value((low, high)[end])) < float("inf")).any():
             tests.append(reduce_all("all", apply("le", low, high)))
+    if (members := state.set.members) is not None:
+        k, over = index(1, members.shape[0], "k"), indices(state.shape)
+        if len(members.shape) == 2:
+            tests.append(reduce("any", [k], reduce_all("all", apply("eq", state.symbol, row(members, k)))))
+        else:
+            listed = reduce("any", [k], apply("eq", get(state.symbol, *over), get(members, k)))
+            tests.append(reduce("all", over, listed))
     return combine("and", tests)
