@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ocdsl.model.errors import ProblemError
     from ocdsl.problem import Problem, load, parse
     from ocdsl.results.files import load_solution
+    from ocdsl.results.simulation import Simulation
     from ocdsl.results.solution import Solution, SolveError
     from ocdsl.results.sweep import Sweep
 
@@ -18,6 +19,7 @@ __all__ = [
     "Controller",
     "Problem",
     "ProblemError",
+    "Simulation",
     "Solution",
     "SolveError",
     "Sweep",
@@ -36,6 +38,7 @@ _HOMES = {
     "load": "problem",
     "parse": "problem",
     "load_solution": "results.files",
+    "Simulation": "results.simulation",
     "Solution": "results.solution",
     "SolveError": "results.solution",
     "Sweep": "results.sweep",

@@ -29,6 +29,7 @@ from ocdsl_grammar import Diagnostic
 if TYPE_CHECKING:
     from ocdsl.derive.symbolic import Derivation
     from ocdsl.results.density import Density
+    from ocdsl.results.simulation import Simulation
 
 
 def load(path: str | PathLike[str], /, **params: Any) -> Problem:
@@ -195,9 +196,40 @@ class Problem:
             message = f"the density cannot be computed: {unfit.reason}"
             raise ProblemError.at(self.model.source, Diagnostic(unfit.span, message, "")) from None
 
+    def simulate(
+        self,
+        method: str | None = None,
+        *,
+        runs: int | None = None,
+        duration: float | None = None,
+        plant: Mapping[str, Any] | None = None,
+        steps: int | None = None,
+        period: float | None = None,
+        seed: int | None = None,
+        start: Solution | str | PathLike[str] | None = None,
+        progress: Progress | None = None,
+        options: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> Simulation:
+        """Run the closed loop: under the policy of `start`, or of a new solve, or under a named controller.
+
+        `plant` gives params other values in the plant alone. `steps` are the plant's, and `period` is the
+        time between a controller's calls. The method's options are further keywords, or are in `options`.
+        """
+        from ocdsl.methods.simulation.command import Request, simulate
+
+        if not isinstance(plant or {}, Mapping):
+            raise ProblemError(f"'plant' cannot be {plant!r}; give params by name, such as {{'mass': 2}}")
+        if solution := _earlier(start):
+            self._check_policy(solution)
+        seed = driver.chosen_seed(seed, random=True)
+        request = Request(runs, duration, steps, period, seed, progress or Run().progress)
+        given = {**(options or {}), **more}
+        return simulate(self._recipe, self.model, method, given, solution, plant or {}, request)
+
     def _check_policy(self, solution: Solution) -> None:
         """A policy takes and gives flat vectors, so the order of the names matters."""
-        if solution.feedback is None:
+        if solution.feedback is None and solution.control:
             raise ProblemError(f"the method '{solution.method}' gives no feedback policy")
         mine = [(q.name, q.shape) for q in (*self.model.states, *self.model.controls)]
         theirs = [(name, solution.trajectory[name].shape[1:]) for name in solution.states]

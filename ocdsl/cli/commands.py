@@ -82,16 +82,10 @@ def solve(
         problem = _load(file, params)
         _check_destinations(out, plot)
         earlier = ocdsl.load_solution(start) if start else None
-        try:
-            with progress_bar() as progress:
-                solution = driver.solve(
-                    problem.model, method, _pairs("--option", option), seed, earlier, progress
-                )
-        except ocdsl.SolveError as error:
-            print(f"{file}: no answer from {error.method} ({error.status}): {error}", file=sys.stderr)
-            if as_json:
-                _print_json(error.to_dict())
-            raise typer.Exit(1) from None
+        with _no_answer(file, as_json), progress_bar() as progress:
+            solution = driver.solve(
+                problem.model, method, _pairs("--option", option), seed, earlier, progress
+            )
         if as_json:
             _print_json(solution.to_dict())
         else:
@@ -156,6 +150,60 @@ def verify(
             verification = problem.verify(seed=seed, budget=budget, progress=progress)
         _print(verification, as_json)
     raise typer.Exit(0 if verification.agree else 1)
+
+
+@app.command()
+def simulate(
+    file: File,
+    method: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="mppi or direct, as a controller; any other, for its policy."),
+    ] = None,
+    start: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Follow a saved .npz solution's policy.")
+    ] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", help="Under noise, 1000 of a policy or 20 of a controller.")
+    ] = None,
+    duration: Annotated[float | None, typer.Option(metavar="TIME", help="By default, the horizon.")] = None,
+    plant: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Change a param in the plant alone.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="The plant's time steps. By default, enough.")
+    ] = None,
+    period: Annotated[
+        float | None, typer.Option(metavar="TIME", help="Between two calls of a controller.")
+    ] = None,
+    params: Params = None,
+    option: Options = None,
+    seed: Seed = None,
+    as_json: AsJson = False,
+    out: Out = None,
+    plot: Plot = None,
+) -> None:
+    """Run a policy or a controller in closed loop, many times."""
+    from ocdsl.cli.progress import progress_bar
+
+    with _bad_input():
+        problem, changes, options = _load(file, params), _pairs("--plant", plant), _pairs("--option", option)
+        _check_destinations(out, plot)
+        with _no_answer(file, as_json), progress_bar() as progress:
+            result = problem.simulate(
+                method,
+                runs=runs,
+                duration=duration,
+                plant=changes,
+                steps=steps,
+                period=period,
+                seed=seed,
+                start=start,
+                progress=progress,
+                options=options,
+            )
+        _print(result, as_json)
+        _write(result, out, plot)
+    raise typer.Exit(1 if result.diagnostics["nan_runs"] == result.runs else 0)
 
 
 @app.command()
@@ -278,6 +326,17 @@ def _bad_input() -> Iterator[None]:
         raise typer.Exit(2) from None
     except MemoryError:
         print("error: this problem needs more memory than there is", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+@contextmanager
+def _no_answer(file: Path, as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except ocdsl.SolveError as error:
+        print(f"{file}: no answer from {error.method} ({error.status}): {error}", file=sys.stderr)
+        if as_json:
+            _print_json(error.to_dict())
         raise typer.Exit(1) from None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import REDUCTIONS, Array, Expr, node, postorder
 from ocdsl.model.flat import flatten, unflatten
-from ocdsl.model.graph import apply, const, get, index, reduce, substitute_all, symbol, table
+from ocdsl.model.graph import ONE, ZERO, apply, const, get, index, substitute_all, symbol, table, where
 from ocdsl.results.solution import StateFunction
 
 _BATCH = 2**22  # entries of the widest expression, over the points that are evaluated together
@@ -98,7 +98,24 @@ class Formula(StateFunction):
 
 def panel(time: Expr, edges: Expr) -> Expr:
     """Which interval between rising edges holds the time, from 1. The outer two reach on outwards."""
-    k = index(2, edges.size - 1)
-    # Times that are sums of steps miss an edge by rounding.
-    slack = 1e-9 * (get(edges, k + 1) - get(edges, k))
-    return 1 + reduce("sum", [k], apply("le", get(edges, k) - apply("min", slack, 1e-9), time))
+    count, found = edges.size - 1, ONE
+    for bit in reversed(range(max(count - 1, 0).bit_length())):
+        k = apply("min", found + 2**bit, count)
+        # Times that are sums of steps miss an edge by rounding.
+        slack = 1e-9 * apply("min", get(edges, k + 1) - get(edges, k), 1)
+        found = where(apply("le", get(edges, k) - slack, time), k, found)
+    return found
+
+
+def position(over: Sequence[Expr], offset: int) -> Expr:
+    """In a flat vector, of the element at these indices of an array that comes after `offset` entries."""
+    before = ZERO
+    for i in over:
+        before = before * i.data.length + (i - 1)
+    return before + (offset + 1)
+
+
+def as_params(prefix: str, **arrays: Array) -> tuple[dict[str, Expr], dict[Expr, Array]]:
+    """A symbol for each array, by name, and the symbols' values."""
+    named = {name: symbol(f"{prefix} {name}", "param", np.shape(array)) for name, array in arrays.items()}
+    return named, {named[name]: np.asarray(array, float) for name, array in arrays.items()}

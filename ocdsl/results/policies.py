@@ -1,6 +1,6 @@
 """Feedback laws and values, as arrays that can be saved."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocdsl.model.errors import ProblemError
-from ocdsl.model.expr import Array
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.graph import INF, ONE, ZERO, apply, combine, get, index, indices, reduce, tabulate, where
+from ocdsl.results import formulas
 from ocdsl.results.solution import StateFunction
 
 
@@ -65,12 +67,48 @@ class Schedule:
         return result
 
 
+class _Graph:
+    """A schedule's arrays as params, and their polynomials as formulas in time."""
+
+    def __init__(self, schedule: Schedule, time: Expr, **more: Array) -> None:
+        self.named, self.params = formulas.as_params(
+            "policy", edges=schedule.edges, nodes=schedule.nodes, matrices=schedule.matrices, **more
+        )
+        edges, self._panel = self.named["edges"], formulas.panel(time, self.named["edges"])
+        left, width = get(edges, self._panel), get(edges, self._panel + 1) - get(edges, self._panel)
+        proper = apply("and", apply("lt", 0, width), apply("lt", width, INF))
+        s = where(proper, apply("min", (time - left) / width, ONE), ONE)
+        nodes = [get(self.named["nodes"], k + 1) for k in range(len(schedule.nodes))]
+        self._weights = [
+            combine("mul", [ONE, *((s - b) / (a - b) for b in nodes if b is not a)]) for a in nodes
+        ]
+
+    def entry(self, name: str, *at: Expr | int) -> Expr:
+        parts = (w * get(self.named[name], self._panel, k, *at) for k, w in enumerate(self._weights, 1))
+        return apply("add", *parts)
+
+    def product(self, row: Expr, states: Sequence[Expr], origin: Callable[[Expr], Expr]) -> Expr:
+        """A row of the matrix, times the flat state less the origin's entry at each position."""
+        total, offset = ZERO, 0
+        for x in states:
+            over = indices(x.shape)
+            at = formulas.position(over, offset)
+            total += reduce("sum", over, self.entry("matrices", row, at) * (get(x, *over) - origin(at)))
+            offset += x.size
+        return total
+
+
 @dataclass(frozen=True, eq=False)
 class AffineFeedback(Schedule, StateFunction):
     kind: ClassVar[str] = "affine_feedback"
 
     def __call__(self, t: Array, x: Array) -> Array:
         return self.applied(t, self.lifted(x))
+
+    def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]]:
+        graph, row = _Graph(self, time, centre=self.centre), index(1, self.matrices.shape[2])
+        gain = graph.product(row, states, lambda at: get(graph.named["centre"], at))
+        return [tabulate([row], gain + graph.entry("matrices", row, len(self.centre) + 1))], graph.params
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +128,14 @@ class PathFeedback(Schedule, StateFunction):
         if self.obstacle and np.isnan(correction[np.isfinite(x).all(axis=1)]).any():
             raise ProblemError(f"{self.obstacle}. A controller, which plans anew, needs no gain")
         return np.clip(on_path[:, count:] + correction, self.lower, self.upper)
+
+    def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]]:
+        graph = _Graph(self, time, path=self.path[..., 0], lower=self.lower, upper=self.upper)
+        row = index(1, len(self.lower))
+        control = graph.entry("path", row + len(self.centre))
+        control += graph.product(row, states, lambda at: graph.entry("path", at))
+        lower, upper = (get(graph.named[end], row) for end in ("lower", "upper"))
+        return [tabulate([row], apply("min", apply("max", control, lower), upper))], graph.params
 
 
 @dataclass(frozen=True, eq=False)

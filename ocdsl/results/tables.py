@@ -2,13 +2,17 @@
 
 import itertools
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from ocdsl.model.arrays import entries
 from ocdsl.model.errors import ProblemError
-from ocdsl.model.expr import Array
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.graph import ONE, apply, combine, get, stack, where
+from ocdsl.results.formulas import as_params, panel
 from ocdsl.results.solution import StateFunction
 
 _Weighted = tuple[np.typing.NDArray[np.intp], Array]
@@ -103,3 +107,33 @@ class GridPolicy(GridTable, StateFunction):
         spacing = (self.upper - self.lower) / (counts - (self.periodic == 0))
         nearest = self.times[abs(t[:, None] - self.times).argmin(axis=1)]
         return self.interpolated(nearest, self.lower + np.round((x - self.lower) / spacing) * spacing, 2)
+
+    def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]]:
+        named, params = as_params(
+            "policy", times=self.times, lower=self.lower, upper=self.upper, entries=self.entries
+        )
+        now = panel(time, named["times"])
+        left, right = (get(named["times"], now + side) for side in (0, 1))
+        later = apply("min", apply("max", (time - left) / (right - left), 0), 1)
+        axes = [self._ends(now, now + 1, later) if len(self.times) > 1 else [(ONE, ONE)]]
+        for k, x in enumerate((entry for state in states for entry in entries(state)), 1):
+            count, wraps = self.entries.shape[k], bool(self.periodic[k - 1])
+            low, high = get(named["lower"], k), get(named["upper"], k)
+            s = (x - low) * ((count - (not wraps)) / (high - low))
+            s = apply("mod", s, count) if wraps else apply("min", apply("max", s, 0), count - 1)
+            below = apply("floor", s)  # a position past the last point is clamped, and has no weight
+            axes.append(
+                self._ends(below + 1, apply("mod", below + 1, count) + 1 if wraps else below + 2, s - below)
+            )
+
+        def control(j: int) -> Expr:
+            corners = (zip(*corner, strict=True) for corner in itertools.product(*axes))
+            return apply("add", *(combine("mul", w) * get(named["entries"], *at, j + 1) for at, w in corners))
+
+        return [stack(map(control, range(self.entries.shape[-1])), self.entries.shape[-1:])], params
+
+    def _ends(self, below: Expr, above: Expr, fraction: Expr) -> list[tuple[Expr, Expr]]:
+        """The positions along one axis that count, and their weights."""
+        if self.blends:
+            return [(below, 1 - fraction), (above, fraction)]
+        return [(where(apply("le", fraction, 0.5), below, above), ONE)]

@@ -86,7 +86,7 @@ def _tail_series() -> list[float]:
     def smooth(s: Array) -> Array:
         near = (s + 1) / 2
         z = np.minimum(3 / near - 3, 37)
-        return np.array([math.erfc(v / math.sqrt(2)) for v in z]) / 2 * np.exp(z * z / 2) / near
+        return np.array([math.erfc(v / math.sqrt(2)) * math.exp(v * v / 2) for v in z] / (2 * near))
 
     s = np.cos(np.linspace(0, 2.55, 200))  # as far as erfc stays a normal number
     return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebfit(s, smooth(s), 13))[::-1]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.sampling.process import DT, END, LUCK, TEMPERATURE, Updates
 from ocdsl.methods.sampling.requirements import Requirements
-from ocdsl.methods.sampling.walls import Region, Step, infinite, inside_bounds, negated
+from ocdsl.methods.sampling.walls import Region, Step, averaged, infinite, inside_bounds, negated
 from ocdsl.model.arrays import broadcast, reduce_all
 from ocdsl.model.conditions import relaxed
 from ocdsl.model.expr import Expr
@@ -35,13 +35,19 @@ class Ledger:
     """One path's bookkeeping. A register is there only if the problem needs it.
 
     `whole` are those of the model's constraints that are to be tested at the end, on the path's functionals.
+    A `lasting` path stays live after it has broken a wall.
     """
 
     def __init__(
-        self, step: Step, terms: Sequence[Cost], slack: float = 0, whole: Sequence[Constraint] = ()
+        self,
+        step: Step,
+        terms: Sequence[Cost],
+        slack: float = 0,
+        whole: Sequence[Constraint] = (),
+        lasting: bool = False,
     ) -> None:
         model = self.model = step.model
-        self.step, self.time = step, model.time.symbol
+        self.step, self.time, self._lasting = step, model.time.symbol, lasting
         required = self.required = Requirements(model, whole)
         for constraint in (c for c in model.constraints if not c.once and c.condition.whole):
             raise Unfit(constraint.span, "a constraint compares the path with its own past or future")
@@ -73,7 +79,9 @@ class Ledger:
         model, discrete = self.model, self.model.time.discrete
         tests = [constraint.condition for constraint in model.constraints if not constraint.once]
         tests += [inside_bounds(model, state) for state in model.states]
-        tests = [relaxed(test, slack) if slack else test for test in tests]
+        # Noise keeps a state from riding a wall, and slack would bend a flat one.
+        ridden = discrete or not self.step.normals
+        tests = [relaxed(t, slack) if slack and (ridden or t.mentions("control")) else t for t in tests]
         costs = [negated(infinite(model, term.running)) for term in terms]
         # What holds a control, like a step's cost in discrete time, is tested only as a step is taken.
         acts = [test for test in tests + costs if test.mentions("control", "noise")] + (
@@ -88,7 +96,9 @@ class Ledger:
         self.walls = None if self._allowed is ONE or discrete else Region(self.step, self._allowed)
         self.going = Region(self.step, negated(model.stop.condition)) if model.stop and not discrete else None
         self.mortal = self._allowed is not ONE or self._acting is not ONE
-        self.live = apply("lt", 0, _LIVE if model.stop else _SURVIVAL if self.mortal else ONE)
+        self.live = apply(
+            "lt", 0, _LIVE if model.stop else _SURVIVAL if self.mortal and not self._lasting else ONE
+        )
         # Whether the bias of some wall may be of order √dt.
         self.rough = any(region.rough for region in (self.walls, self.going) if region)
 
@@ -131,7 +141,8 @@ class Ledger:
                     self.live, where(self._allowed, updates[_SURVIVAL], ZERO), _SURVIVAL
                 )
         if self.model.stop:
-            updates[_LIVE] = apply("and", moving, apply("lt", 0, updates.get(_SURVIVAL, ONE)))
+            survival = ONE if self._lasting else updates.get(_SURVIVAL, ONE)
+            updates[_LIVE] = apply("and", moving, apply("lt", 0, survival))
         updates |= {x: where(moving, self.step.end[x], x) for x in self.model.x}
         return updates | self._charged(moving, ONE if self.model.time.discrete else DT)
 
@@ -165,6 +176,11 @@ class Ledger:
             broken += [apply("and", self.live, apply("not", self.allowed_at_end)), apply("le", _SURVIVAL, 0)]
         return where(combine("or", broken), INF, penalty)
 
+    def so_far(self) -> Expr:
+        """The action of a path that goes on."""
+        costs = apply("add", ZERO, *(a for a in self._terms if _is_kept(self.accounts[a])))
+        return costs / TEMPERATURE - (apply("log", _SURVIVAL) if self.mortal else ZERO)
+
     def finite(self) -> Expr:
         return combine(
             "and", [ONE, *(reduce_all("all", apply("lt", apply("abs", x), INF)) for x in self.model.x)]
@@ -189,7 +205,8 @@ class Ledger:
             account: term.running for account, term in self.accounts.items() if term.running is not ZERO
         }
         return {
-            account: where(condition, account + rate * duration, account) for account, rate in running.items()
+            account: where(condition, account + averaged(rate, self.step.stages) * duration, account)
+            for account, rate in running.items()
         }
 
     def _final(self, charge: Expr) -> Expr:

@@ -11,15 +11,16 @@ from ocdsl.methods.sampling.laws import drawn, normals_for, roots
 from ocdsl.methods.sampling.ledger import Ledger
 from ocdsl.methods.sampling.process import DT, TEMPERATURE, Process, Updates
 from ocdsl.methods.sampling.requirements import Target, at_one_time
-from ocdsl.methods.sampling.walls import Step, angles, periods
+from ocdsl.methods.sampling.walls import Stages, Step, angles, averaged, periods
 from ocdsl.model.arrays import broadcast
-from ocdsl.model.expr import Array, Expr, node
+from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten
 from ocdsl.model.functionals import Cost, functionals, split
 from ocdsl.model.graph import ZERO, apply, substitute, substitute_all, where
 from ocdsl.model.model import Model
 
 _BEYOND = (Feature.PHASES, Feature.UNKNOWN, Feature.KL)
+_OF_MANY = {"variance": Feature.VARIANCE, "risk_sensitive": Feature.RISK, "average": Feature.AVERAGE}
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +73,15 @@ def plant(
     quantities: Sequence[Expr] | None = None,
     quiet: bool = False,
     slack: float = 0,
+    lasting: bool = False,
+    stages: Stages = (),
 ) -> Plant:
     """`quantities` are scalars of one whole path; by default, the objective's terms, with the file's sign.
 
     A control is held through each step, and stays a symbol if it is not given. Its set, the start and any
     observations are the caller's to honour. `quiet` sets the normals to zero, and `slack` is how far a path
-    may stray over a wall. Raises Unfit for whatever else it cannot run.
+    may stray over a wall. A `lasting` path goes on after it has broken one. `stages` replace Euler's rule.
+    Raises Unfit for whatever else it cannot run.
     """
     admit(model, *(feature for feature in Feature if feature not in _BEYOND))
     if quantities is None:
@@ -90,8 +94,10 @@ def plant(
         normals[n.symbol]: broadcast(ZERO, normals[n.symbol].shape) for n in model.noises if n not in noisy
     }
     draws = {w: substitute(draw, still) for w, draw in draws.items()}
-    step = _step(model, draws, [normals[noise.symbol] for noise in noisy])
-    path = Ledger(step, costs, slack, [c for c in model.constraints if c.once and not at_one_time(c)])
+    step = _step(model, draws, [normals[noise.symbol] for noise in noisy], stages)
+    path = Ledger(
+        step, costs, slack, [c for c in model.constraints if c.once and not at_one_time(c)], lasting
+    )
     controls = controls or {}
     given = {**controls, **_closed(draws if model.time.discrete else {}, controls)}
     outcomes = substitute_all([path.action(), *path.totals(), path.live], given)
@@ -114,15 +120,16 @@ def plant(
     return Plant(model, process, closed, path, given, costs)
 
 
-def _step(model: Model, draws: Mapping[Expr, Expr], normals: Sequence[Expr]) -> Step:
+def _step(model: Model, draws: Mapping[Expr, Expr], normals: Sequence[Expr], stages: Stages) -> Step:
     equations = {state.symbol: state.dynamics[0] for state in model.states}
     if model.time.discrete:
         jumps = {x: equation.rate for x, equation in equations.items()}
         return Step(model, {x: after - x for x, after in jumps.items()}, normals, jumps)
     increments = {w: draw * apply("sqrt", DT) for w, draw in draws.items()}
-    return Step(
-        model, {x: e.rate * DT + substitute(e.diffusion, increments) for x, e in equations.items()}, normals
-    )
+    moves = {
+        x: averaged(e.rate, stages) * DT + substitute(e.diffusion, increments) for x, e in equations.items()
+    }
+    return Step(model, moves, normals, stages=stages)
 
 
 def _closed(updates: Updates, given: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
@@ -130,16 +137,11 @@ def _closed(updates: Updates, given: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
 
 
 def _of_one_path(model: Model, quantity: Expr) -> Expr:
-    """With each average as a sum over the horizon."""
-    for f in functionals(quantity):
-        if f.op in ("variance", "risk_sensitive") or (f.op == "average" and model.endless):
-            feature = {"variance": Feature.VARIANCE, "average": Feature.AVERAGE}.get(f.op, Feature.RISK)
-            raise Unfit(model.locate(f, (model.objective or model.time).span), feature.value)
-    length = model.time.end - model.time.start
-    averages = [f for f in functionals(quantity) if f.op == "average"]
-    return substitute(quantity, {f: summed(model, f.args[0] / length) for f in averages})
+    for f in (f for f in functionals(quantity) if f.op in _OF_MANY):
+        raise Unfit(model.locate(f, (model.objective or model.time).span), _OF_MANY[f.op].value)
+    return quantity
 
 
 def summed(model: Model, rate: Expr) -> Expr:
     """Over the path's time."""
-    return node("total" if model.time.discrete else "integral", (rate,))
+    return apply("total" if model.time.discrete else "integral", rate)

@@ -43,6 +43,7 @@ _DUALS = {"and": "or", "or": "and", "all": "any", "any": "all"}
 _LOGIC = {*_DUALS, "not", "where"}
 
 Point = dict[Expr, Expr]
+Stages = Sequence[tuple[Fraction, Point]]  # of a Runge-Kutta rule, each with its weight
 
 
 def negated(condition: Expr) -> Expr:
@@ -124,6 +125,11 @@ def angles(model: Model) -> list[Expr]:
     return [apply(function, turn) for turn in turns for function in ("cos", "sin")]
 
 
+def averaged(rate: Expr, stages: Stages) -> Expr:
+    """Over a step. With no stages, it is the rate at the step's start."""
+    return apply("add", *(substitute(rate, point) * weight for weight, point in stages)) if stages else rate
+
+
 @dataclass(frozen=True)
 class Step:
     """One Euler step, or one of discrete time."""
@@ -132,6 +138,7 @@ class Step:
     moves: Point  # by state; affine in the normals
     normals: Sequence[Expr]
     jumps: Point | None = None  # in discrete time, where the moves lead; a sum would round it
+    stages: Stages = ()
 
     def point(self, moves: Point, time: Expr, *, fold: bool = True) -> Point:
         states = {s.symbol: confined(s, s.symbol + moves[s.symbol], fold=fold) for s in self.model.states}

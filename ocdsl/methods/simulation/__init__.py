@@ -1,0 +1,1 @@
+"""The closed loop, in a generated kernel: `policies.simulate` and `controllers.drive`."""

@@ -1,0 +1,195 @@
+"""`simulate`: choosing what closes the loop, and checking what was asked for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+from ocdsl.derive.structure import Feature, Unfit, features
+from ocdsl.methods import METHODS, driver
+from ocdsl.methods.controller import Controller
+from ocdsl.methods.method import Method, Progress
+from ocdsl.methods.simulation import policies
+from ocdsl.methods.simulation.controllers import CALLS, drive
+from ocdsl.methods.simulation.estimates import MOST_STEPS, first_duration
+from ocdsl.methods.simulation.scenario import decided, nominal
+from ocdsl.model.errors import ProblemError
+from ocdsl.model.flat import flatten
+from ocdsl.model.model import Model
+from ocdsl.model.recipe import Recipe
+from ocdsl.results.simulation import Simulation
+from ocdsl.results.solution import Solution, StateFunction
+from ocdsl_grammar import Diagnostic
+
+_MOST_RUNS, _CONTROLLER_RUNS = 10**8, 20
+_HORIZONS = 10  # of a controller, that stand for an endless run
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is None is chosen to suit the problem."""
+
+    runs: int | None
+    duration: float | None
+    steps: int | None
+    period: float | None
+    seed: int
+    progress: Progress
+
+    def checked(self, model: Model) -> "Request":
+        discrete = model.time.discrete
+        if discrete and self.steps is not None:
+            raise ProblemError("'steps' is for continuous time; give the number of steps as 'duration'")
+        return replace(
+            self,
+            runs=_positive("runs", self.runs, _MOST_RUNS),
+            steps=_positive("steps", self.steps, MOST_STEPS),
+            duration=_positive("duration", self.duration, 16 * MOST_STEPS if discrete else None),
+            period=_positive("period", self.period, 16 * MOST_STEPS if discrete else None),
+        )
+
+
+def _positive(name: str, value: Any, most: int | None) -> Any:
+    """With a `most`, it is a whole number."""
+    if value is None:
+        return None
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if most is None and 0 < number < math.inf:
+        return number
+    if most and 0 < number <= most and number.is_integer():
+        return int(number)
+    wanted = f"a whole number from 1 to {most:,}" if most else "a positive number"
+    raise ProblemError(f"'{name}' cannot be {value!r}; give {wanted}")
+
+
+def simulate(
+    recipe: Recipe,
+    model: Model,
+    name: str | None,
+    options: Mapping[str, Any],
+    solution: Solution | None,
+    changes: Mapping[str, Any],
+    request: Request,
+) -> Simulation:
+    """`changes` are params of the plant alone: the controls are worked out for `model`."""
+    request, plant = request.checked(model), recipe.with_params(changes).model() if changes else model
+    if [q.shape for q in (*plant.x, *plant.u)] != [q.shape for q in (*model.x, *model.u)]:
+        raise ProblemError("the plant's params must not change the size of a state or a control")
+    if solution and (name or options):
+        raise ProblemError("a saved solution's policy takes no method and no options")
+    try:
+        if solution:
+            found = _by_policy(model, plant, solution, request)
+        elif not (model.controls or model.variables):
+            if name or options:
+                raise ProblemError("this problem has no control, so it takes no method and no options")
+            found = replace(_run(plant, None, request), control="none")
+        elif method := _planner(model, name):
+            found = _by_controller(recipe, model, plant, method, options, request)
+        else:
+            _refuse_period(request)
+            solution = driver.solve(model, name, options, request.seed, None, request.progress)
+            found = _by_policy(model, plant, solution, request)
+    except Unfit as unfit:
+        message = f"this cannot be simulated: {unfit.reason}"
+        raise ProblemError.at(plant.source, Diagnostic(unfit.span, message, "")) from None
+    random = found.runs > 1 or Feature.NOISE in features(plant) or Feature.RANDOM_START in features(plant)
+    return replace(found, seed=request.seed if random or found.seed else None)
+
+
+def _planner(model: Model, name: str | None) -> Method[Any] | None:
+    """The method, if it is to act as a controller: when it is named, or has no policy to give."""
+    method = driver.named(name) if name else model.preference and METHODS[model.preference.method]
+    return method if method and method.planning and (name or method.figure == "policy's cost") else None
+
+
+def _refuse_period(request: Request) -> None:
+    if request.period:
+        raise ProblemError("'period' is for a controller; a policy acts at every step")
+
+
+def _run(plant: Model, policy: StateFunction | None, request: Request) -> Simulation:
+    _refuse_period(request)
+    return policies.simulate(
+        plant,
+        policy,
+        request.runs or policies.RUNS,
+        request.seed,
+        steps=request.steps,
+        duration=request.duration,
+        progress=request.progress,
+    )
+
+
+def _settled_by(plant: Model, solution: Solution) -> Model:
+    for variable in plant.variables:
+        if getattr(solution.variables.get(variable.name), "shape", ()) != variable.shape or (
+            variable.name not in solution.variables
+        ):
+            raise ProblemError(f"the solution has no value for the variable '{variable.name}'")
+    return decided(plant, solution.variables, {name: path[0] for name, path in solution.trajectory.items()})
+
+
+def _by_policy(model: Model, plant: Model, solution: Solution, request: Request) -> Simulation:
+    if model.controls and solution.feedback is None:
+        able = " or ".join(name for name, method in METHODS.items() if method.planning)
+        raise ProblemError(f"'{solution.method}' gives no feedback policy here; name a controller: {able}")
+    plant = _settled_by(plant, solution)
+    # A formula does not say which times it holds for, but it was made for the problem's own.
+    if (
+        not model.endless
+        and solution.feedback
+        and (request.duration or 0) > first_duration(plant) * (1 + 1e-9)
+    ):
+        raise ProblemError(
+            f"the policy ends with the horizon, after {first_duration(plant):g}; "
+            "give a shorter duration, or name a controller"
+        )
+    found = _run(plant, solution.feedback if model.controls else None, request)
+    control = f"the {'policy' if model.controls else 'variables'} from {solution.method}"
+    figures = {"solved_objective": solution.objective, **found.diagnostics}
+    return replace(found, control=control, diagnostics=figures)
+
+
+def _by_controller(
+    recipe: Recipe,
+    model: Model,
+    plant: Model,
+    method: Method[Any],
+    options: Mapping[str, Any],
+    request: Request,
+) -> Simulation:
+    assert method.planning is not None
+    if request.steps:
+        raise ProblemError("'steps' is for a policy; give a controller's 'period', or its own option 'steps'")
+    random = not features(plant).keys().isdisjoint((Feature.NOISE, Feature.RANDOM_START))
+    # A method that does not sample plans as if there were no noise.
+    controller = Controller(
+        recipe, model if method.random else nominal(model), method.name, options, request.seed
+    )
+    settings, _ = driver.configured(model, replace(method, options=method.planning.options), options, 0)
+    if plant.variables:  # the plant keeps those of the first plan
+        for state in (s for s in plant.states if not getattr(s.start, "constant", False)):
+            raise Unfit(state.span, f"there are variables, and the start of '{state.name}' is not given")
+        controller(flatten(plant.value, [state.start for state in plant.states]))  # type: ignore[misc]
+        assert controller.plan is not None
+        plant = _settled_by(plant, controller.plan)
+    horizon = settings.horizon if isinstance(settings.horizon, float) else first_duration(plant)
+    duration = request.duration or (_HORIZONS * horizon if plant.endless else None)
+    calls = getattr(settings, "steps", None) or CALLS
+    period = request.period or (1 if model.time.discrete else min(horizon, duration or horizon) / calls)
+    runs = (request.runs or (_CONTROLLER_RUNS if random else 1)) if random or method.random else 1
+    found = drive(
+        plant,
+        controller,
+        controller.reset,
+        runs,
+        request.seed,
+        duration=duration,
+        period=period,
+        progress=request.progress,
+    )
+    return replace(
+        found, control=f"the controller {method.name}", seed=request.seed if method.random else None
+    )
