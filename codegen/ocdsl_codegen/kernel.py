@@ -39,6 +39,7 @@ class Argument:
     kind: Literal["scalar", "input", "output", "scratch"]
     type: Type
     length: int | None = None
+    least_size: int = 1  # a shorter input is padded with zeros
 
     @property
     def size(self) -> Value:
@@ -51,6 +52,14 @@ class Argument:
         if self.kind == "input":
             return self.kernel.pure("load", self.type, (index,), self)
         return self.kernel.emit("load", self.type, (index,), self, index.varying or self.kind == "scratch")
+
+    def run(self, first: Value | int, count: int) -> list[Value]:
+        """Neighbouring entries of an input. They are clamped as one, which saves most of a load's work."""
+        if self.kind != "input":
+            raise TypeError(f"the {self.kind} {self.name} is no input")
+        self.least_size = max(self.least_size, count)
+        first = clamp(self.kernel.value(first, I32), 0, self.size - count)
+        return [self.kernel.pure("load", self.type, (first + n,), self) for n in range(count)]
 
     def __setitem__(self, index: Value | int, value: Operand) -> None:
         index, value = self.kernel.value(index, I32), self.kernel.value(value, self.type)
@@ -76,7 +85,8 @@ class Argument:
         if given.size >= 2**31:
             raise ValueError(f"{self.name} has too many entries for a 32-bit index")
         # A clamped index needs an entry to land on.
-        return given.ravel() if given.size else np.zeros(1, self.type)
+        missing = self.least_size - given.size
+        return given.ravel() if missing <= 0 else np.pad(given.ravel(), (0, missing))
 
 
 @dataclass(eq=False)

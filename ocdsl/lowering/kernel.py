@@ -326,6 +326,8 @@ def _cost(element: Expr, over: set[Expr]) -> int:
     def own(expr: Expr) -> int:
         if expr.bound:
             return math.prod(i.data.length for i in expr.bound) * _cost(expr.args[0], {*over, *expr.bound})
+        if expr.op == "get" and expr.args[0].op == "tabulate":  # written out, it becomes the whole element
+            return expr.args[0].args[0].weight
         return _FUNCTION_COST if expr.op in UNARY or expr.op in ("atan2", "mod", "interp") else 1
 
     nodes = postorder(element, children=lambda e: e.args if repeated(e) and not e.bound else ())

@@ -182,7 +182,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         objective=float(sign * solution.objective) + 0.0,
         error=float(solution.error),
         terms={label: float(sign * value) + 0.0 for label, value in solution.terms.items()},
-        diagnostics={k: sign * v if k == "policy_cost" else v for k, v in solution.diagnostics.items()},
+        diagnostics=_signed(solution.diagnostics, sign),
         method=method.name,
         reason=reason,
         problem_class=problem_class(model),
@@ -192,6 +192,14 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         states=tuple(state.name for state in model.states),
         lets=_Lets(model, solution),
     )
+
+
+def _signed(figures: Mapping[str, Any], sign: int) -> dict[str, Any]:
+    """With the costs among them in the user's sense."""
+    signed = {name: sign * value if name == "policy_cost" else value for name, value in figures.items()}
+    if curves := figures.get("learning"):
+        signed["learning"] = {**curves, **{name: sign * curves[name] for name in ("cost", "objective")}}
+    return signed
 
 
 class _Lets(Mapping[str, Array]):

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from os import PathLike
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ocdsl.model.expr import Array
 from ocdsl.results.files import destination, elements, write_atomically
 from ocdsl.results.solution import Solution
 from ocdsl.results.sweep import Row, Sweep
@@ -20,11 +22,16 @@ _MOST_PANELS, _MOST_LINES, _MOST_LABELS = 24, 50, 8
 
 
 def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
-    """One panel a state or control."""
-    names = list(solution.trajectory)[:_MOST_PANELS]
-    figure = panels(len(names), "time", shown=path is None)
-    for axes, name in zip(figure.axes, names, strict=True):
+    """One panel a state or control, and then those of any learning."""
+    names, curves = list(solution.trajectory)[:_MOST_PANELS], solution.diagnostics.get("learning")
+    figure = panels(len(names) + (2 if curves else 0), "time", shown=path is None)
+    for axes, name in zip(figure.axes, names, strict=False):
         _draw(axes, solution, name)
+    if curves:
+        figure.axes[len(names) - 1].set_xlabel("time")
+        _draw_learning(figure.axes[-2], curves, {"cost": "mean cost", "objective": "estimated optimum"})
+        _draw_learning(figure.axes[-1], curves, {"ess_fraction": "effective fraction", "tempering": "β"})
+        figure.axes[-1].set_ylim(0, 1.05)
     status = "" if solution.status == "solved" else f" ({solution.status})"
     figure.suptitle(f"{solution.method}: objective {solution.objective:.7g} ± {solution.error:.1g}{status}")
     return written(figure, path)
@@ -104,3 +111,17 @@ def _draw(axes: "Axes", solution: Solution, name: str) -> None:
     axes.margins(x=0.01)
     if 1 < values[0].size <= _MOST_LABELS:
         axes.legend(frameon=False, fontsize="small", ncols=min(4, values[0].size))
+
+
+def _draw_learning(axes: "Axes", curves: Mapping[str, Array], labels: Mapping[str, str]) -> None:
+    for name, label in labels.items():
+        axes.plot(curves[name], label=label, linewidth=1)
+    values = np.concatenate([curves[name] for name in labels])
+    if len(values := values[np.isfinite(values)]):
+        # One batch with a runaway path must not flatten the rest.
+        low, high = np.quantile(values, (0.02, 0.98))
+        usual = values[abs(values - (low + high) / 2) <= 5 * (high - low)]
+        margin = 0.05 * np.ptp(usual) or 1
+        axes.set_ylim(usual.min() - margin, usual.max() + margin)
+    axes.set_xlabel("iteration")
+    axes.legend(frameon=False, fontsize="small")

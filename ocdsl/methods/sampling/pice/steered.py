@@ -1,0 +1,63 @@
+"""A diffusion under a controller. Its normals are shifted, and its action pays for that (Girsanov)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from ocdsl.derive.structure import cost
+from ocdsl.methods.sampling.diffusion import Diffusion
+from ocdsl.methods.sampling.process import DT, TEMPERATURE, Process, Updates
+from ocdsl.model.arrays import inner
+from ocdsl.model.calculus import derivative
+from ocdsl.model.expr import Expr
+from ocdsl.model.graph import ZERO, apply, substitute_all, symbol, where
+from ocdsl.model.rewrites import settled
+
+NOISINESS = symbol("steered lambda", "param")
+_PAID = symbol("path payment", "auxiliary")
+
+
+def dot(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+    return apply("add", *map(inner, left, right))
+
+
+def shifts(built: Diffusion, controls: Sequence[Expr]) -> list[Expr]:
+    """The mean of the normals that stands for these controls."""
+    return substitute_all(_shifts(built), dict(zip(built.model.u, controls, strict=True)))
+
+
+@lru_cache(maxsize=8)
+def _shifts(built: Diffusion) -> list[Expr]:
+    """K⁻¹(u - passive) for a kick K·z. K Kᵀ is a multiple of R⁻¹, and R(u - passive) is the cost's slope."""
+    model = built.model
+    slopes = [derivative(settled(model, cost(model).running), u) for u in model.u]
+    work = dot(slopes, built.controls) * (DT * NOISINESS / TEMPERATURE**2)
+    return [derivative(work, z) for z in built.process.normals]
+
+
+def score(built: Diffusion, departures: Sequence[Expr]) -> list[Expr]:
+    """The derivative by each control of a step's log density, for normals this far from their mean."""
+    stand_ins = [symbol(f"departure {z.name}", "auxiliary", z.shape) for z in built.process.normals]
+    slopes = [derivative(dot(_shifts(built), stand_ins), u) for u in built.model.u]
+    zero = {u: 0 * u for u in built.model.u}
+    return substitute_all(slopes, zero | dict(zip(stand_ins, departures, strict=True)))
+
+
+def steered(built: Diffusion, controls: Sequence[Expr], *, weighted: bool = True) -> Process:
+    """If not `weighted`, the action is only the path's cost over the temperature."""
+    process, means = built.process, shifts(built, controls)
+    moved = {z: z + mean for z, mean in zip(process.normals, means, strict=True)}
+    payment = dot(means, means) / 2 + (dot(means, process.normals) if weighted else ZERO)
+
+    def under(updates: Updates) -> Updates:
+        return dict(zip(updates, substitute_all(list(updates.values()), moved), strict=True))
+
+    return replace(
+        process,
+        start={**process.start, _PAID: ZERO},
+        step={**under(process.step), _PAID: where(process.live, _PAID + payment, _PAID)},
+        events=[(condition, under(updates)) for condition, updates in process.events],
+        action=process.action + _PAID,
+        kick=substitute_all(process.kick, moved),
+        integrands=substitute_all(process.integrands, moved),
+    )
