@@ -23,7 +23,7 @@ def expanded(lookup: Expr) -> Expr:
     """An `interp` node as a search and a cubic. Every back end evaluates it this way."""
     rank = len(lookup.data)
     point, (*axes, values) = lookup.args[:rank], map(_packed, lookup.args[rank:])
-    cells = [_cell(x, axis) for x, axis in zip(point, axes, strict=True)]
+    cells = [cell_of(x, axis) for x, axis in zip(point, axes, strict=True)]
     cubics = _cubics(tuple(axes), values)
     terms = [get(cubics, *cells, *powers) for powers in itertools.product((1, 2, 3, 4), repeat=rank)]
     for x, axis, cell, order in reversed(list(zip(point, axes, cells, lookup.data, strict=True))):
@@ -51,7 +51,8 @@ def _horner(coefficients: Sequence[Expr], s: Expr, order: int) -> Expr:
     return value
 
 
-def _cell(x: Expr, axis: Expr) -> Expr:
+def cell_of(x: Expr, axis: Expr) -> Expr:
+    """The interval between rising knots that holds x, from 1. The outer two reach on outwards."""
     count = axis.size - 1
     if count <= _SCANNED:
         return apply("add", ONE, *(apply("le", get(axis, k), x) for k in range(2, count + 1)))

@@ -31,6 +31,10 @@ class Options:
 def _fit(model: Model) -> object:
     from ocdsl.methods.sampling.diffusion import diffusion
 
+    if model.objective and not model.controls:
+        from ocdsl.methods.sampling.expectation import fit
+
+        return fit(model)
     return diffusion(model)
 
 
@@ -41,7 +45,12 @@ def _solve(model: Model, options: Options, run: Run) -> Solution:
 
 
 PATH_INTEGRAL = Method(
-    "path_integral", "noisy problems whose Bellman equation is linear", Options, _fit, _solve, random=True
+    "path_integral",
+    "noisy problems whose Bellman equation is linear, or that leave nothing to choose",
+    Options,
+    _fit,
+    _solve,
+    random=True,
 )
 
 
@@ -70,4 +79,37 @@ LAPLACE = Method(
     _fit_laplace,
     _solve_laplace,
     figure="approximation",
+)
+
+
+@dataclass(frozen=True)
+class SmootherOptions:
+    tol: float | None = option(None, "the error to aim for in the log evidence; see the manual", above=0)
+    samples: int | None = option(None, "how many paths; if left out, as many as tol needs", least=16)
+    steps: int | None = option(None, "time steps; if left out, until their bias is below the noise", least=1)
+    guide: Literal["auto"] | None = option("auto", "auto, or none for paths from the prior")
+    resample: bool | None = option(None, "whether to resample particles; if left out, when the guide fails")
+    threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
+    precision: Literal["float64", "float32"] = option("float64", "float64 or float32, for the paths")
+
+
+def _fit_smoother(model: Model) -> object:
+    from ocdsl.methods.sampling.evidence import posterior
+
+    return posterior(model)
+
+
+def _solve_smoother(model: Model, options: SmootherOptions, run: Run) -> Solution:
+    from ocdsl.methods.sampling.smoother import solve
+
+    return solve(model, options, run)
+
+
+SMOOTHER = Method(
+    "smoother",
+    "the law of the paths given what is observed and required",
+    SmootherOptions,
+    _fit_smoother,
+    _solve_smoother,
+    random=True,
 )

@@ -21,8 +21,8 @@ from ocdsl.methods.sampling.kicks import shaped_noise
 from ocdsl.methods.sampling.ledger import Ledger
 from ocdsl.methods.sampling.process import DT, MOST_FED_BACK, TEMPERATURE, Process
 from ocdsl.methods.sampling.requirements import Target
-from ocdsl.methods.sampling.walls import Step, periods
-from ocdsl.model.expr import Array, Expr
+from ocdsl.methods.sampling.walls import Step, angles, periods
+from ocdsl.model.expr import COMPARISONS, Array, Expr, postorder
 from ocdsl.model.flat import flatten, size
 from ocdsl.model.functionals import split
 from ocdsl.model.graph import (
@@ -72,14 +72,23 @@ class Diffusion:
     waypoints: Sequence[Expr]  # times
     targets: Sequence[Target]
     rough: bool  # whether the bias of some wall may be of order √dt
+    scales: tuple[float, float]  # the least and the most that `tol` may be relative to
+
+    @property
+    def edged(self) -> bool:
+        """Whether it has a wall, or a cost that may jump."""
+        assert self.model.objective is not None
+        return bool(self.terrain.scales) or has_tests(self.model.objective.value)
+
+    def noisier(self, factor: float) -> dict[Expr, Array]:
+        """The params that change if the noise has this many times the variance."""
+        return {name: self.params[name] * factor for name in (_NOISINESS, TEMPERATURE)}
 
     @cached_property
     def terrain(self) -> Terrain:
         assert self.model.objective is not None
         value = substitute(self.model.objective.value, dict(zip(self.model.u, self.passive, strict=True)))
-        return terrain(
-            self.step, split(value), TEMPERATURE, dict(zip(self.model.u, self.controls, strict=True))
-        )
+        return terrain(self.step, split(value), dict(zip(self.model.u, self.controls, strict=True)))
 
 
 @lru_cache(maxsize=8)
@@ -119,7 +128,7 @@ def diffusion(model: Model) -> Diffusion:
         action=path.action(),
         kick=kicks,
         outcomes=[*path.totals(), path.live],
-        observed=[*model.x, *_angles(model)],
+        observed=[*model.x, *angles(model)],
         integrands=[where(path.live, control * DT, ZERO) for control in optimal],
     )
     return Diffusion(
@@ -136,8 +145,13 @@ def diffusion(model: Model) -> Diffusion:
         constants=flatten(model.value, [term.constant for term in terms]),
         waypoints=list(path.waypoints),
         targets=path.required.targets,
-        rough=any(region.rough for region in (path.walls, path.going) if region),
+        scales=(0, np.inf),
+        rough=path.rough,
     )
+
+
+def has_tests(cost: Expr) -> bool:
+    return any(e.op in COMPARISONS and (e.whole or e.mentions("state")) for e in postorder(cost))
 
 
 def with_routes(model: Model) -> Diffusion:
@@ -157,9 +171,3 @@ def _admit_risk(path: Ledger, coldness: float, span: Span) -> None:
         raise Unfit(span, "risk is weighed, and a target is exact; give it a width")
     if coldness <= 0 and (path.walls or Feature.ONCE_CONSTRAINT in found):
         raise Unfit(span, "with θ at or above 1/λ, no control keeps a constraint at finite cost")
-
-
-def _angles(model: Model) -> list[Expr]:
-    periodic = [state for state in model.states if state.boundary == "periodic"]
-    turns = [(s.symbol - s.set.lower) * (2 * np.pi / (s.set.upper - s.set.lower)) for s in periodic]
-    return [apply(function, turn) for turn in turns for function in ("cos", "sin")]

@@ -41,7 +41,7 @@ class Grid:
         )
 
     def finer(self, factor: int) -> "Grid":
-        return Grid(self.breaks, self.pairs * factor)
+        return Grid(self.breaks, self.pairs * factor, self.paired)
 
     def until(self, time: float) -> "Grid":
         """The same steps, as far as a break."""

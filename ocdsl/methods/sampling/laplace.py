@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.method import Run
-from ocdsl.methods.sampling import LaplaceOptions, Options, path_integral
+from ocdsl.methods.sampling import LaplaceOptions, Options
+from ocdsl.methods.sampling.answer import named, terms
+from ocdsl.methods.sampling.checks import checked, searched
+from ocdsl.methods.sampling.diffusion import diffusion
 from ocdsl.methods.sampling.guide.descent import Paths
-from ocdsl.methods.sampling.guide.feedback import route_feedback
 from ocdsl.methods.sampling.guide.guide import Guide
 from ocdsl.methods.sampling.guide.routes import Router, distinct, weighty
+from ocdsl.methods.sampling.policy import with_policy
 from ocdsl.methods.sampling.process import clock
 from ocdsl.methods.sampling.samplers import starts
 from ocdsl.methods.sampling.search import Search
@@ -28,11 +31,11 @@ _SOFTNESS = 2.0**-13  # at which a spring counts as a wall
 def solve(model: Model, options: LaplaceOptions, run: Run) -> Solution:
     # The sampler shows how far the approximation is off. Its seed is fixed, so that the answer is too.
     check = Options(samples=_CHECK_SAMPLES, threads=options.threads)
-    search = path_integral.searched(model, check, replace(run, seed=0))
+    search = searched(diffusion(model), check, replace(run, seed=0))
     plain, setting, start = search.model, search.setting, starts(search.model, 0, 1)
     at = plain.at({plain.time.symbol: search.start, **unflatten(plain.x, start[0])})
     if plain.stop and at(plain.stop.condition):
-        return path_integral.answer(model, search)
+        return checked(search)
     first = search.first_grid
     grid = first.finer(-(-(options.steps or _STEPS) // first.steps))
     scouting = Router(search.diffusion.terrain, setting.params, start[0], first.times, options.threads)
@@ -57,20 +60,16 @@ def solve(model: Model, options: LaplaceOptions, run: Run) -> Solution:
     controls = [flatten(path, search.diffusion.controls) for path in along]
     control = np.average([u[0] for u in controls], axis=0, weights=odds)
     guide = Guide.along(setting, start, grid, router, soft).tried()
-    solution = path_integral.with_policy(
+    solution = with_policy(
         model,
         Solution(
             objective=costs[best],
             error=abs(costs[best] - search.value) + search.error,
             t=grid.times[: len(controls[best])],
-            trajectory={x.name: along[best](x) for x in plain.x}
-            | path_integral.named(plain.u, controls[best]),
-            control=path_integral.named(plain.u, control),
-            control_error=path_integral.named(
-                plain.u, abs(control - search.estimate["control"]) + search.control_error
-            ),
-            terms=path_integral.terms(search, _term_costs(search, along[best]), costs[best]),
-            feedback=route_feedback(guide, search.diffusion.controls),
+            trajectory={x.name: along[best](x) for x in plain.x} | named(plain.u, controls[best]),
+            control=named(plain.u, control),
+            control_error=named(plain.u, abs(control - search.estimate["control"]) + search.control_error),
+            terms=terms(search, _term_costs(search, along[best]), costs[best]),
             diagnostics={
                 "lambda": search.diffusion.noisiness,
                 "steps": grid.steps,
@@ -81,6 +80,7 @@ def solve(model: Model, options: LaplaceOptions, run: Run) -> Solution:
             notes=("This is the best cost without noise. The error is its distance from a sampled value.",),
         ),
         search,
+        guide,
     )
     if search.estimate.collapsed:
         raise SolveError("weights collapsed", "sampling around the routes cannot check them", solution)

@@ -22,7 +22,6 @@ from ocdsl.model.flat import flatten
 from ocdsl_codegen import Compiled, Type, compile_kernel, share
 
 _NORMAL_WORK, _LOOP_WORK = 35, 10  # operations
-_MOST_RECORDS, _MOST_RECORDED = 100, 2**13  # times along the mean path; numbers over all of them
 
 
 @lru_cache(maxsize=8)
@@ -51,15 +50,13 @@ class Rollouts:
         real: Type,
         *,
         tracks: int = TRACKS,
-        records: int | NDArray[np.intp] | None = None,
+        records: int | NDArray[np.intp] = 100,
         mixture: Mixture = UNGUIDED,
     ) -> None:
         """`records` is a number of even intervals, or the steps at their edges."""
         built, self._kernel = _compiled(process, real)
         hinted, tracks = tracks == 1, tracks if grid.paired else 1
         self._built, self.grid, self.layout, self.mixture = built, grid, built.layout, mixture
-        if records is None:
-            records = max(2, min(_MOST_RECORDS, _MOST_RECORDED // built.features))
         if isinstance(records, int):
             self.records = min(records, grid.steps)
             slots = np.arange(grid.steps) * self.records // grid.steps

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Process, Updates
+from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Process
 from ocdsl.methods.sampling.steering import Steering
+from ocdsl.methods.sampling.stepping import advance, update
 from ocdsl.methods.sampling.sums import NO_ACTION, Layout
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
@@ -105,10 +106,6 @@ class RolloutKernel:
             for window, r in laid_out(Window(self.memory, track * size(self.registers)), self.registers)
         }
 
-    def _update(self, scope: Scope, track: Value, updates: Updates) -> None:
-        registers = self._registers(track)
-        scope.assign((registers[register], value) for register, value in updates.items())
-
     def _row(self, track: Value, fine_steps: Value) -> Value:
         """The schedule holds the fine steps, then the coarse ones."""
         return select(track < 2, fine_steps, self.steps + (fine_steps >> 1))
@@ -152,7 +149,7 @@ class RolloutKernel:
         k, states = self.kernel, size(self.process.states)
         with k.loop(states) as n:
             self.memory[track * size(self.registers) + n] = self.starts[k.task * states + n]
-        self._update(self._scope(track, row).inside({LUCK: luck}), track, self.process.start)
+        update(self._scope(track, row).inside({LUCK: luck}), self._registers(track), self.process.start)
 
     def _step(self, track: Value, row: Value, step: Value, first: Value) -> None:
         k, process, steered = self.kernel, self.process, self.steering.routes > 0
@@ -174,11 +171,7 @@ class RolloutKernel:
             so_far = {symbol(f"sum {n}", "auxiliary", e.shape): window for n, (window, e) in enumerate(pairs)}
             scope = self._scope(track, row, step).inside(so_far)
             scope.assign((window, total + e) for total, (window, e) in zip(so_far, pairs, strict=True))
-        self._update(self._scope(track, row, step), track, process.step)
-        for condition, updates in process.events:
-            scope = self._scope(track, row, step)
-            with k.when(any_lane(scope(condition, BOOL))):
-                self._update(scope, track, updates)
+        advance(k, process, self._registers(track), lambda: self._scope(track, row, step))
         with self._recording(track, row) as record:
             self._scope(track, row).assign(laid_out(record, process.observed))
         self.step_work = k.work(region)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocdsl.methods.sampling.diffusion import Diffusion
 from ocdsl.methods.sampling.grid import Grid
@@ -13,13 +14,14 @@ from ocdsl.methods.sampling.steering import Mixture
 from ocdsl.methods.sampling.sums import Sums
 from ocdsl.methods.sampling.walls import confined
 from ocdsl.model.expr import Array
-from ocdsl.model.flat import flatten, unflatten
+from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.model import Distribution, Model
 
 _LAUNCH_WORK = 3e10  # operations between two reports of progress
 _LAUNCH_ENTRIES = 2**21  # of the sums of all starts
 _LEAST_ESS, _SAFE_ESS = 10, 100
-_TOP_UP_WORK = 3e11
+_TOP_UP_WORK, _PATH_WORK, _RECORD_WORK = 3e11, 1000, 25
+_MOST_RECORDS, _MOST_RECORDED = 100, 2**13  # times along the mean path; numbers over all of them
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,14 @@ def _draw(rng: np.random.Generator, law: str, arguments: list[Array], shape: tup
     return np.asarray(getattr(rng, law)(*arguments, shape), float)
 
 
+def recorded(grid: Grid, setting: Setting) -> NDArray[np.intp]:
+    """The steps at which the mean path is kept: even ones and, as far as they fit, the marked times."""
+    features = size([*setting.process.observed, *setting.process.integrands, *setting.process.normals])
+    even = max(2, min(_MOST_RECORDS if grid.paired else 10 * _MOST_RECORDS, _MOST_RECORDED // features))
+    marks = np.cumsum(grid.counts)[:: math.ceil(len(grid.counts) * features / (8 * _MOST_RECORDED))]
+    return np.union1d(np.linspace(0, grid.steps, min(even, grid.steps) + 1).round(), marks).astype(np.intp)
+
+
 class Sampler:
     """From a fixed start."""
 
@@ -75,8 +85,16 @@ class Sampler:
 
     def __init__(self, diffusion: Diffusion, setting: Setting, grid: Grid, mixture: Mixture) -> None:
         self.diffusion, self.setting, self.model = diffusion, setting, diffusion.model
-        self.rollouts = Rollouts(setting.process, setting.params, grid, setting.real, mixture=mixture)
-        self._path_work = self.rollouts.step_work * grid.steps
+        self.rollouts = Rollouts(
+            setting.process,
+            setting.params,
+            grid,
+            setting.real,
+            records=recorded(grid, setting),
+            mixture=mixture,
+        )
+        self._summing_work = _PATH_WORK + _RECORD_WORK * self.rollouts.records * self.rollouts.features
+        self._path_work = self.rollouts.step_work * grid.steps + self._summing_work
         self._drawn, self._undefined, self._steps = 0, 0, 0.0
         self._sums: Sums | None = None
 
@@ -92,10 +110,10 @@ class Sampler:
         return self._estimate(figures, ess, np.clip(samples / 10, _LEAST_ESS, _SAFE_ESS))
 
     def _batches(self, done: int, total: int, most: float) -> Iterator[int]:
-        size = max(1, int(most))
-        for first in range(done, total, size):
+        batch = max(1, int(most))
+        for first in range(done, total, batch):
             self.setting.run.progress(f"sampling on {self.rollouts.grid.steps} steps", first, total)
-            yield min(size, total - first)
+            yield min(batch, total - first)
 
     def _launch(self, points: Array, count: int) -> Sums:
         sums = self.rollouts.prepare(points, self._drawn, count)(self.setting.run.seed, self.setting.threads)
@@ -113,7 +131,7 @@ class Sampler:
         return figures
 
     def _estimate(self, figures: dict[str, Array], ess: float, enough: float, nesting: float = 0) -> Estimate:
-        work = self._steps * self.rollouts.step_work
+        work = self._steps * self.rollouts.step_work + self._drawn * self._summing_work
         return Estimate(figures, self._drawn, ess, not ess >= enough, self._undefined, work, nesting)
 
 
@@ -137,8 +155,8 @@ class NestedSampler(Sampler):
         each = 64 * math.ceil(math.sqrt(count) / 64)
         points = starts(self.model, self.setting.run.seed, count)
         most = min(_LAUNCH_WORK / (self._path_work * each), _LAUNCH_ENTRIES / self.rollouts.width)
-        for size in self._batches(self._starts, count, most):
-            self._add(points[self._starts : self._starts + size], each, max(30, math.sqrt(count) / 2))
+        for batch in self._batches(self._starts, count, most):
+            self._add(points[self._starts : self._starts + batch], each, max(30, math.sqrt(count) / 2))
             if self._worst < _LEAST_ESS:
                 break
         n = self._starts

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
 from ocdsl.methods.sampling.diffusion import Diffusion
-from ocdsl.methods.sampling.grid import Grid, endless_grid, finite_grid, switches
+from ocdsl.methods.sampling.grid import Grid, discrete_grid, endless_grid, finite_grid, switches
 from ocdsl.methods.sampling.guide.guide import Guide
 from ocdsl.methods.sampling.launches import Rollouts, Setting
 from ocdsl.methods.sampling.samplers import NestedSampler, Sampler, starts
@@ -39,19 +38,18 @@ class Search:
         setting = Setting(
             diffusion.process, diffusion.params, np.dtype(options.precision), options.threads, run
         )
-        self.model, self.guide = model, cast(Guide | None, None)
+        self.model = model
+        self.guide: Guide | None = None
         self.setting, self.options, self.tol = setting, options, options.tol or DEFAULT_TOL
         self.temperature = abs(diffusion.temperature)
         self.budget = _WORK * (10 if options.tol else 1)
         self.start = float(model.value(model.time.start))
         self.marks = self._marks()
-        self.fineness, self.doublings, self.scale = 1, 2, 1.0
+        self.fineness, self.doublings, self.scale = 1, 6 if model.time.discrete else 2, 1.0
         self.samples = min(_FIRST_SAMPLES, options.samples or _FIRST_SAMPLES)
-        self.tail, self.earlier_tail = (
-            0.0,
-            math.inf,
-        )  # what the last quadrupling of an endless horizon changed
-        if model.endless:
+        # What the last two quadruplings of an endless horizon changed.
+        self.tail, self.earlier_tail = 0.0, math.inf
+        if model.endless and not model.time.discrete:
             self._find_scale()
         if diffusion.targets:
             self.setting = replace(setting, params={**setting.params, **self._spreads()})
@@ -85,7 +83,8 @@ class Search:
 
     @property
     def goal(self) -> float:
-        return self.tol * max(abs(self.value), *abs(self.costs), self.value - self.costs.sum())
+        scale = max(abs(self.value), *abs(self.costs), self.value - self.costs.sum())
+        return self.tol * float(np.clip(scale, *self.diffusion.scales))
 
     @property
     def standard_error(self) -> float:
@@ -99,11 +98,15 @@ class Search:
     def error(self) -> float:
         rounding = float(np.finfo(self.setting.real).eps) * math.sqrt(self.grid.steps)
         rest = self.estimate.nesting + rounding * (1 + abs(float(self.estimate["action"])))
-        return self.standard_error + self.bias + self.tail + self.temperature * rest
+        return self._unseen + self.standard_error + self.bias + self.tail + self.temperature * rest
 
     @property
     def control_error(self) -> Array:
         return self.estimate.noise("control") + self._roughness * abs(self.estimate["control bias"])
+
+    @property
+    def _unseen(self) -> float:
+        return self.temperature * self.guide.unseen if self.guide else 0.0
 
     @property
     def _sure_bias(self) -> float:
@@ -121,12 +124,17 @@ class Search:
         allowed = max(self.standard_error * shrink, self.goal / (3 if self.guide else 1e4))
         # An endless horizon's tail need only be well below the tolerance.
         tail = max(allowed, 0 if self.options.samples else self.goal / 4) / 2
-        if self.shorter and self._is_cut_short(tail) and self.doublings < _MOST_DOUBLINGS:
+        if (
+            self.shorter
+            and self._is_cut_short(tail)
+            and self.doublings < _MOST_DOUBLINGS
+            and self.grid.steps < _MOST_STEPS / 4
+        ):
             self.doublings, self.earlier_tail = self.doublings + 2, self.tail
             return self._restart()
         if self._refine(self._excess_bias(allowed, shrink)) or self._grow(wanted):
             return True
-        within_reach = not self.options.samples and self.error > self.goal > self._sure_bias
+        within_reach = not self.options.samples and self.error > self.goal > self._sure_bias + self._unseen
         return within_reach and self._grow(min(2 * self.samples, self._affordable(self.budget)))
 
     def _rescue(self) -> bool:
@@ -173,7 +181,7 @@ class Search:
         return max(self._sure_bias / allowed if allowed else 0, *(controls[room > 0] / room[room > 0]), 0)
 
     def _refine(self, excess: float) -> bool:
-        if self.options.steps or excess <= 1:
+        if self.options.steps or excess <= 1 or not self.grid.paired:
             return False
         room = self._affordable(self.budget) / (self.options.samples or self.samples)
         room = min(max(room, 4 / self.fineness), _MOST_STEPS / self.grid.steps, 8)
@@ -194,7 +202,7 @@ class Search:
     def _restart(self) -> bool:
         kind = NestedSampler if Feature.RANDOM_START in features(self.model) else Sampler
         self.grid = self._grid(self.options.steps).finer(self.fineness)
-        self.guide = self._guided()
+        self.guide = self._guided() if self.setting.process.normals else None
         mixture = self.guide.mixture() if self.guide else UNGUIDED
         self.sampler, self.shorter = kind(self.diffusion, self.setting, self.grid, mixture), None
         if self.model.endless:
@@ -203,7 +211,7 @@ class Search:
         return True
 
     def _guided(self) -> Guide | None:
-        if self.options.guide is None or size([*self.model.x, *self.model.u]) > _MOST_GUIDED:
+        if self.options.guide is None or size([*self.model.x, *self.setting.process.normals]) > _MOST_GUIDED:
             return None
         if self.guide and self.guide.grid.breaks[-1] == self.grid.breaks[-1]:
             return self.guide.on(self.grid).adapted()
@@ -216,6 +224,11 @@ class Search:
         return guide if first.steps == self.grid.steps else guide.on(self.grid).adapted()
 
     def _grid(self, steps: int | None) -> Grid:
+        if self.model.time.discrete and self.model.endless:
+            corners = self.start + 2.0 ** np.arange(self.doublings + 1)
+            return discrete_grid(self.start, corners[-1], np.append(self.marks, corners))
+        if self.model.time.discrete:
+            return discrete_grid(self.start, float(self.model.value(self.model.time.end)), self.marks)
         if self.model.endless:
             return endless_grid(self.start, self.scale, self.doublings, self.marks, steps)
         return finite_grid(self.start, float(self.model.value(self.model.time.end)), self.marks, steps)
@@ -234,9 +247,9 @@ class Search:
         setting, points = self.setting, starts(self.model, self.setting.run.seed, 16)
         for _ in range(12):
             grid = finite_grid(self.start, self.start + self.scale, np.empty(0), 16)
-            rollouts = Rollouts(setting.process, setting.params, grid, setting.real, records=0)
-            going = rollouts.prepare(points, 0, 64)(setting.run.seed, 1).statistics()["outcomes"][:, -1]
-            if np.nan_to_num(going).mean() > 0.5:
+            rollouts = Rollouts(setting.process, setting.params, grid, setting.real, tracks=1)
+            states = rollouts.traces(points, 0, 64, setting.run.seed, 1)[0][:, -2:, : size(self.model.x)]
+            if (states[:, 0] != states[:, 1]).any(axis=1).mean() > 0.5:
                 break
             self.scale /= 4
         last = max([self.scale, *(self.marks[np.isfinite(self.marks)] - self.start)])

@@ -40,7 +40,8 @@ class Mixture:
 
     def until(self, steps: int, whole: int) -> Self:
         """For the first steps of a schedule that has `whole` fine ones."""
-        rows = np.append(np.arange(steps), whole + np.arange(steps // 2))[: len(self.offsets)]
+        rows = np.append(np.arange(steps), whole + np.arange(steps // 2))
+        rows = rows[rows < len(self.offsets)]
         return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)[1:]})
 
     def arguments(self, tracks: int, *, hinted: bool = False) -> dict[str, Any]:

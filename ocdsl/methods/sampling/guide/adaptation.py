@@ -39,10 +39,20 @@ class Trial:
 
     @cached_property
     def fraction(self) -> float:
-        """The effective fraction of the sample, if each route were drawn as often as it deserves."""
-        groups = [self.weights[self.routes == route] for route in range(-1, self.count)]
-        cost = sum(m * len(w) / max(effective(w), 1) for m, w in zip(self.masses, groups, strict=True))
-        return float(self.weights.any() / cost)
+        """exp(-divergence) of the best guide from this one, were each route drawn as often as it deserves.
+
+        It is like the effective fraction of the sample, but one heavy path disturbs it far less.
+        """
+        weighty = self.weights > 1e-200
+        group, weights = self.routes[weighty] + 1, self.weights[weighty]
+        means = np.bincount(group, weights, self.count + 1) / np.bincount(
+            self.routes + 1, None, self.count + 1
+        ).clip(1)
+        return (
+            float(np.exp(-np.average(np.log(weights / means[group]), weights=weights)))
+            if len(weights)
+            else 0.0
+        )
 
     def correction(self, route: int) -> tuple[Array, Array, Array, float]:
         """A drift, a gain and a pull for each interval, and the variance of the action that they remove.

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
-from ocdsl.methods.sampling.guide.terrain import SETTINGS, Terrain
+from ocdsl.methods.sampling.guide.terrain import SETTINGS, SUMS, Terrain
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, clock
 from ocdsl.methods.sampling.steering import Feedback
 from ocdsl.model.arrays import inner
@@ -182,8 +182,8 @@ class _DescentKernel:
         with k.loop(self.steps + 1) as step:
             for name, place, count, entry in self._arrays(step):
                 inside = self.wanted & (step < self.steps + (name == "centres"))
-                output = k.output(name, F64)
-                with k.loop(select(output.size > 1, k.value(count, I32), 0)) as i:
+                output, asked = k.output(name, F64), self.iterations >= (name in ("gains", "curvatures"))
+                with k.loop(select(asked, k.value(count, I32), 0)) as i:
                     output[select(inside, entry * count + i, -1)] = place[i]
         figures = k.output("figures", F64)
         for column, figure in enumerate(self.figures.values()):
@@ -218,12 +218,7 @@ class _DescentKernel:
 
     def _forward(self, length: Value) -> dict[str, Value]:
         k, terrain = self.kernel, self.terrain
-        parts = {
-            "action": terrain.action,
-            "springs": terrain.springs,
-            "contact": terrain.contact,
-            "breach": terrain.breach,
-        }
+        parts = {name: getattr(terrain, name) for name in SUMS}
         sums = {name: k.variable(k.value(0, F64)) for name in parts}
         for i in k.each(self.states):
             self._point(0, trial=True)[1][i] = self._point(0)[1][i]

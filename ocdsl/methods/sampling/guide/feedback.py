@@ -5,103 +5,99 @@ at x is following each. For that, the routes' weighted paths are taken to be Gau
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
 from ocdsl.methods.sampling.guide.adaptation import whitener
 from ocdsl.methods.sampling.guide.guide import Guide
-from ocdsl.methods.sampling.guide.routes import interpolated
+from ocdsl.methods.sampling.guide.routes import MOST_ROUTES, interpolated
 from ocdsl.methods.sampling.process import DT, END, MIDDLE
-from ocdsl.model.arrays import broadcast, entries
+from ocdsl.model.arrays import entries
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import size
 from ocdsl.model.graph import (
     INF,
     ZERO,
     apply,
-    combine,
     get,
     index,
     indices,
     reduce,
     stack,
     substitute_all,
-    symbol,
     tabulate,
     where,
 )
-from ocdsl.results.formulas import Formula, panel
+from ocdsl.results.formulas import Formula, as_params, panel, position
 
-_MOST_PANELS = 1024
+_PANELS, _SMALL = 256, 32  # the latter in gains
 
 
 def route_feedback(guide: Guide, controls: Sequence[Expr]) -> Formula:
     """`controls` is a formula in the states and the mean of a step's normals."""
-    process, tables = guide.setting.process, _tables(guide)
-    named = {name: symbol(f"route {name}", "param", table.shape) for name, table in tables.items()}
+    process = guide.setting.process
+    named, tables = as_params("route", **_tables(guide))
     now = panel(process.time, named["edges"])
+    _, routes, seen = named["centres"].shape
+    k, i, j = index(1, routes), index(1, seen), index(1, seen)
+    flat = stack([entry for x in process.states for entry in entries(x)] if seen else [], (seen,))
 
-    def look_up(name: str, *position: Expr | int) -> Expr:
-        return get(named[name], now, *position)
+    def at(name: str, *place: Expr) -> Expr:
+        return get(named[name], now, *place)
 
-    _, routes, seen = tables["centres"].shape
-    flat = [entry for x in process.states for entry in entries(x)][:seen]
-    periods = [entry for period in process.periods for entry in entries(period)][:seen]
+    def away(name: str) -> Expr:
+        gap, period = get(flat, i) - at(name, k, i), get(named["periods"], i)
+        turns = where(apply("lt", 0, period), period * apply("floor", gap / period + 0.5), ZERO)
+        return gap - turns if guide.periods.any() else gap
 
-    def away(route: int, name: str) -> Expr:
-        gaps = [x - look_up(name, route, i + 1) for i, x in enumerate(flat)]
-        turns = (
-            ZERO if p is ZERO else p * apply("floor", gap / p + 0.5)
-            for gap, p in zip(gaps, periods, strict=True)
+    def over_routes(op: str, term: Expr) -> Expr:
+        return reduce(
+            op, [k], where(apply("lt", 0, get(named["shares"], k)), term, ZERO if op == "sum" else -INF)
         )
-        return stack([gap - turn for gap, turn in zip(gaps, turns, strict=True)], (seen,))
 
-    i, j = index(1, seen), index(1, seen)
-    odds = [ZERO + 1]
-    if routes > 1:
-        whitened = (
-            reduce("sum", [i], get(away(k + 1, "means"), i) * look_up("metrics", i, j)) for k in range(routes)
-        )
-        scores = [get(named["priors"], k + 1) - reduce("sum", [j], y**2) / 2 for k, y in enumerate(whitened)]
-        odds = [apply("exp", score - combine("max", scores)) for score in scores]
-    replacements, offset = {DT: look_up("lengths"), MIDDLE: process.time, END: process.time}, 0
-    for z, hint in zip(process.normals, substitute_all(process.hints, replacements), strict=True):
+    whitened = reduce("sum", [i], away("means") * at("metrics", i, j))
+    score = apply("log", get(named["shares"], k)) - reduce("sum", [j], whitened**2) / 2
+    odds = apply("exp", score - over_routes("greatest", score))
+    replacements, offset = {DT: at("lengths"), MIDDLE: process.time, END: process.time}, 0
+    for z, hint in zip_longest(process.normals, substitute_all(process.hints, replacements)):
         over = indices(z.shape)
-        place = sum(
-            ((k - 1) * int(np.prod(z.shape[axis + 1 :])) for axis, k in enumerate(over)), ZERO + offset + 1
-        )
-        pull = get(hint, *over) if guide.laws.pulls.any() else ZERO
-        pull = where(apply("lt", apply("abs", pull), INF), pull, ZERO)
-        laws = [
-            look_up("offsets", k + 1, place)
-            + look_up("pulls", k + 1) * pull
-            + reduce("sum", [i], look_up("gains", k + 1, place, i) * get(away(k + 1, "centres"), i))
-            for k in range(routes)
-        ]
-        blend = apply("add", *(a * b for a, b in zip(odds, laws, strict=True))) / apply("add", *odds)
-        replacements[z], offset = broadcast(tabulate(over, blend), z.shape), offset + z.size
-    assert offset == size(process.normals)
-    params = {**guide.setting.params, **{named[name]: table for name, table in tables.items()}}
-    return Formula.of(substitute_all(controls, replacements), process.time, process.states, params)
+        place, pull = position(over, offset), get(hint, *over) if hint else ZERO
+        law = at("offsets", k, place) + reduce("sum", [i], at("gains", k, place, i) * away("centres"))
+        law += at("pulls", k) * where(apply("lt", apply("abs", pull), INF), pull, ZERO)
+        replacements[z] = tabulate(over, over_routes("sum", odds * law) / over_routes("sum", odds))
+        offset += z.size
+    outputs = substitute_all(controls, replacements)
+    return Formula.of(outputs, process.time, process.states, {**guide.setting.params, **tables})
 
 
 def _tables(guide: Guide) -> dict[str, Array]:
+    """A small problem's have one shape whatever the steps and routes, so that one kernel runs them all."""
     assert guide.trial is not None
-    laws, times, trial = guide.laws, guide.grid.times, guide.trial
-    steps = np.unique(np.append(np.arange(0, len(times) - 1, -(-len(times) // _MOST_PANELS)), len(times) - 2))
-    lengths, seen = np.diff(times)[steps], laws.centres.shape[2]
+    laws, times, trial, count = guide.laws, guide.grid.times, guide.trial, guide.grid.steps
+    small = laws.gains[0, 0].size <= _SMALL
+    # The last steps are kept, since gains grow towards a target. Panels that repeat a step are empty.
+    even = np.arange(_PANELS - 8) * count // (_PANELS - 8)
+    steps = (
+        np.sort(np.append(even, count - np.arange(1, 9)).clip(0))
+        if small or count > _PANELS
+        else np.arange(count)
+    )
+    routes = np.arange(MOST_ROUTES + 1 if small else trial.count)
+    real, routes = routes < trial.count, routes.clip(max=trial.count - 1)
+    roots, seen = np.sqrt(np.diff(times))[steps], laws.centres.shape[2]
     # The routes are told apart in the middle of a step, because at the start they are all in one place.
-    middles, unwrapped = times[steps] + lengths / 2, np.zeros(1)
+    middles, unwrapped, chosen = times[steps] + roots**2 / 2, np.zeros(1), np.ix_(steps, routes)
     means, covariances = trial.spread()
+    means = interpolated(means, trial.edges, middles, unwrapped)
     return {
         "edges": np.append(times[steps], times[-1]),
-        "lengths": lengths,
-        "centres": laws.centres[steps],
-        "offsets": laws.drifts[steps] * np.sqrt(lengths)[:, None, None],
-        "gains": laws.gains[steps] * np.sqrt(lengths)[:, None, None, None],
-        "pulls": laws.pulls[steps],
-        "priors": np.log(guide.shares[1:].clip(1e-12)),
+        "lengths": roots**2,
+        "periods": guide.periods[:seen],
+        "shares": guide.shares[1:][routes].clip(1e-12) * real,
+        "centres": laws.centres[chosen],
+        "offsets": laws.drifts[chosen] * roots[:, None, None],
+        "gains": laws.gains[chosen] * roots[:, None, None, None],
+        "pulls": laws.pulls[chosen],
         "metrics": whitener(interpolated(covariances, trial.edges, middles, unwrapped)),
-        "means": interpolated(laws.centres, times, middles, guide.periods[:seen])
-        + interpolated(means, trial.edges, middles, unwrapped),
+        "means": (interpolated(laws.centres, times, middles, guide.periods[:seen]) + means)[:, routes],
     }

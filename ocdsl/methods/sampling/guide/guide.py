@@ -1,5 +1,6 @@
 """A guide that follows the search from grid to grid: the routes, and what trial paths have added to them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocdsl.methods.sampling.grid import Grid
-from ocdsl.methods.sampling.guide.adaptation import Trial
+from ocdsl.methods.sampling.guide.adaptation import Trial, effective
 from ocdsl.methods.sampling.guide.descent import Paths
 from ocdsl.methods.sampling.guide.routes import Router, distinct, weighty, wrapped
 from ocdsl.methods.sampling.guide.terrain import Terrain
@@ -20,7 +21,7 @@ from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import flatten, size
 
-_GOOD, _GAIN = 0.9, 0.03  # an effective fraction that needs no more work; a gain that is worth another round
+_GOOD, _GAIN = 0.95, 0.03  # an effective fraction that needs no more work; a gain that is worth another round
 _UNGUIDED, _LEAST_SHARE, _NEGLIGIBLE = 0.05, 0.02, 1e-4
 _ROUNDS, _INTERVALS, _TRIAL_PATHS, _TRIAL_ENTRIES, _TRIAL_WORK = 30, 24, 3000, 2**23, 1e11
 _ENOUGH = 100
@@ -56,6 +57,7 @@ class Guide:
     blank: bool  # whether there is a last route, which starts as no push at all
     learned: Push
     shares: Array
+    crowd: float  # about how many routes there are
     trial: Trial | None = None  # the last, which was drawn with these laws
 
     @classmethod
@@ -78,8 +80,12 @@ class Guide:
         nothing = Push(
             np.zeros(shape), np.zeros((*shape, starts.shape[1] if router else 0)), np.zeros(shape[:2])
         )
+        nothing.pulls[:] = not len(used) and bool(setting.process.hints)
+        crowd = router.crowd if router else 0
         masses = np.append(0, np.exp(merits.min() - merits))
-        return cls(setting, starts, grid, router, minima, used, not len(used), nothing, masses / masses.sum())
+        return cls(
+            setting, starts, grid, router, minima, used, not len(used), nothing, masses / masses.sum(), crowd
+        )
 
     def on(self, grid: Grid) -> Self:
         """The same guide on other steps, unless those favour other routes."""
@@ -87,6 +93,7 @@ class Guide:
         if router and self.minima:
             minima = router.carried(self.minima, old)
             least, before = (paths.figure("merit").min() for paths in (minima, self.minima))
+            router.crowd = self.crowd
             if not router.terrain.stops and not least < before + max(10, abs(before) / 20):
                 return self.along(self.setting, self.starts, grid, router, router.search(minima))
             if not router.terrain.stops and (weighty(minima) & ~weighty(self.minima)).any():
@@ -98,6 +105,12 @@ class Guide:
     @cached_property
     def routes(self) -> Paths | None:
         return self.minima[self.used] if self.minima and len(self.used) else None
+
+    @property
+    def unseen(self) -> float:
+        """How much too high the action may be, because there are more routes than the guide holds."""
+        covered = self.shares[0] > 0.01 or (self.blank and self.shares[-1] > 0.5)
+        return 0.0 if covered else math.log(max(self.crowd / max(len(self.used), 1), 1))
 
     @cached_property
     def periods(self) -> Array:
@@ -131,18 +144,23 @@ class Guide:
             trial, spent = guide._try(count, round)
             guide, work = replace(guide, trial=trial, shares=trial.masses), work + spent
             # A few effective paths say little about the effective fraction.
-            sure = trial.fraction * len(trial.actions) >= _ENOUGH
-            best = guide if not record or trial.fraction > 0.8 * record else best
-            stale = 0 if trial.fraction > 1.1 * record else stale + 1
+            sure = bool(effective(trial.weights) >= _ENOUGH)
+            record *= guide.unseen >= best.unseen  # even weights were no merit while routes were missing
+            best = guide if not record or trial.fraction > 0.9 * record else best
+            stale = 0 if trial.fraction > 1.05 * record else stale + 1
             record = max(record, trial.fraction * sure)
-            if trial.fraction > _GOOD or work > _TRIAL_WORK:
+            if (trial.fraction > _GOOD and not guide.unseen) or work > _TRIAL_WORK:
+                break
+            if round > 4 and not trial.weights.any():
                 break
             if not sure and round % 4 == 3 and count <= len(trial.actions):
                 count *= 4
             guide, gain = guide._corrected(trial)
-            if not (round or guide.blank) and trial.fraction < (0.7 if trial.masses[0] > 0.01 else 0.05):
+            if not (round or guide.blank) and (
+                guide.unseen or trial.fraction < (0.85 if trial.masses[0] > 0.01 else 0.15)
+            ):
                 guide = guide._with_blank()
-            elif sure and (gain < _GAIN or stale >= 4):
+            elif sure and (stale >= 12 if guide.unseen else gain < _GAIN or stale >= 4):
                 break
         return best._pruned()
 
@@ -231,6 +249,7 @@ class Guide:
     def _with_blank(self) -> Self:
         """For when the weight is not where the action is least: that is likely under strong noise."""
         learned = self.learned.mapped(lambda a: np.concatenate([a, 0 * a[:, :1]], axis=1))
+        learned.pulls[:, -1] = bool(self.setting.process.hints)
         shares = np.append(self.shares, self.shares[0])
         return replace(self, blank=True, learned=learned, shares=shares / shares.sum())
 

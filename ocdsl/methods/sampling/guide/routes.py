@@ -15,10 +15,11 @@ from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, size, unflatten
 
 _SOFTNESS, _FINISH, _PULL = (SETTINGS.index(setting) for setting in (SOFTNESS, FINISH, PULL))
-_MOST_ROUTES, _WINDOW = 6, 20  # a route this much above the least action has no weight
+MOST_ROUTES, _WINDOW = 12, 20  # a route this much above the least action has no weight
 _ITERATIONS, _TIGHTENINGS, _SOFTEST = 150, 20, 0.5
 _SCOUTS, _SCOUTED_ENTRIES, _STARTS, _DESCENT_WORK = 2048, 2**22, 62, 3e8
 _REACH = 3000  # the longest push that is tried, in standard deviations
+_APART = 4  # squared standard deviations, at which paths drawn about one route seldom reach another
 _STRETCHES = 2 ** np.array([0, -1, 1, -1 / 3, 1 / 3, -1 / 9, 1 / 9])
 
 
@@ -39,6 +40,7 @@ class Router:
             self.params |= dict.fromkeys(terrain.scales, np.array(1.0))
             self.params |= self._scales(self._descent())
         self.descend = self._descent()
+        self.crowd = 0.0  # after a search, about how many minima are as good as the best
 
     def on(self, times: Array) -> "Router":
         return Router(self.terrain, self.params, self.start, times, self.threads)
@@ -50,8 +52,9 @@ class Router:
     def search(self, *known: Paths) -> Paths:
         """The best few minima, with those that are already `known`."""
         paths = sum(known, self.descend(self._starts(), _ITERATIONS, self.threads))
-        paths = distinct(self.settled(distinct(paths, 16, paths.figure("merit"))), 12)
-        return distinct(self.timed(paths))
+        self.crowd = _crowd(paths)
+        paths = distinct(self.settled(distinct(paths, len(paths), paths.figure("merit"))))
+        return distinct(self.timed(paths), 4 if self.terrain.stops and self.crowd <= 4 else MOST_ROUTES)
 
     def carried(self, paths: Paths, times: Array) -> Paths:
         """Routes from another grid. One that stops keeps its drift, so that a longer grid changes nothing."""
@@ -135,8 +138,8 @@ class Router:
         """How far the noise typically spreads each distance that has a spring."""
         terrain, count = self.terrain, 32
         normals = np.random.default_rng(0).standard_normal((count, len(self.roots), self.noises))
-        chosen = np.unique(np.linspace(1, len(self.roots) - 1, 16).astype(int))
-        states = descend(self._paths(normals), 0).centres[:, chosen].reshape(-1, len(self.start))
+        chosen = np.unique(np.linspace(0, len(self.roots) - 1, 16).astype(int))
+        states = descend(self._paths(normals), 0).centres[:, chosen + 1].reshape(-1, len(self.start))
         point = clock(terrain.time, *(np.tile(self.times[chosen + k], count) for k in (0, 1)))
         point |= unflatten(
             terrain.normals, normals[:, chosen].reshape(-1, self.noises) / len(self.roots) ** 0.5
@@ -210,7 +213,7 @@ def weighty(paths: Paths) -> NDArray[np.bool_]:
     return np.asarray(np.isfinite(ranks) & (ranks <= ranks.min(initial=math.inf) + _WINDOW))
 
 
-def distinct(paths: Paths, most: int = _MOST_ROUTES, ranks: Array | None = None) -> Paths:
+def distinct(paths: Paths, most: int = MOST_ROUTES, ranks: Array | None = None) -> Paths:
     """The best, and then the best that differ from it and from each other."""
     ranks = _ranks(paths) if ranks is None else ranks
     order = np.argsort(ranks, kind="stable")[: np.isfinite(ranks).sum()]
@@ -227,7 +230,16 @@ def distinct(paths: Paths, most: int = _MOST_ROUTES, ranks: Array | None = None)
         # Near copies of one route must not crowd out another that matters as much.
         if close[kept].sum() <= most:
             return paths[order[kept[:most]]]
-        limit *= 4
+        limit *= 1.3
+
+
+def _crowd(paths: Paths) -> float:
+    """Minima that only one start found suggest how many none did (Chao 1984)."""
+    merit = paths.figure("merit")
+    flat = paths.offsets[(merit < merit.min() + 2) & (paths.figure("settled") == 1)]
+    finds = np.array([(((flat - other) ** 2).sum(axis=(1, 2)) < _APART).sum() for other in flat])
+    once, twice = (finds == 1).sum(), (finds == 2).sum() / 2
+    return float((1 / finds).sum() + once * (once - 1) / (2 * (twice + 1)))
 
 
 def _ranks(paths: Paths) -> Array:

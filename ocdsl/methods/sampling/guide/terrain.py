@@ -6,14 +6,13 @@ tried again with a smaller softness.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ocdsl.methods.sampling.process import DT, END, MIDDLE
-from ocdsl.methods.sampling.requirements import misses
+from ocdsl.methods.sampling.process import DT, END, MIDDLE, TEMPERATURE
+from ocdsl.methods.sampling.requirements import _clauses, misses
 from ocdsl.methods.sampling.walls import Step, at_middle, infinite, inside_bounds, negated, periods
-from ocdsl.model.arrays import reduce_all
+from ocdsl.model.arrays import inner, reduce_all
 from ocdsl.model.calculus import along, derivative
-from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Expr, postorder
 from ocdsl.model.functionals import Cost, split
 from ocdsl.model.graph import (
@@ -25,6 +24,7 @@ from ocdsl.model.graph import (
     opened,
     reduce,
     substitute,
+    substitute_all,
     symbol,
     where,
 )
@@ -34,6 +34,7 @@ SETTINGS = SOFTNESS, FINISH, PULL = [
     symbol(f"route {n}", "auxiliary") for n in ("softness", "finish", "pull")
 ]
 DURATION = symbol("route duration", "param")  # of the grid
+SUMS = ("action", "springs", "contact", "breach")
 _CLEARANCE, _TRESPASS = 1.5, -3.0
 _BROKEN = 1e6  # the charge for failing a test that has no slope
 
@@ -55,26 +56,21 @@ class Terrain:
     breach: tuple[Expr, Expr]  # zero where the walls are respected
     scales: Mapping[Expr, Expr]  # params, and the distances whose spread they are to hold
 
+    def given(self, replacements: Mapping[Expr, Expr]) -> "Terrain":
+        sums = {name: tuple(substitute_all(getattr(self, name), replacements)) for name in SUMS}
+        scales = {scale: substitute(distance, replacements) for scale, distance in self.scales.items()}
+        return replace(self, step=substitute_all(self.step, replacements), scales=scales, **sums)  # type: ignore[arg-type]
 
-def terrain(step: Step, cost: Cost, temperature: Expr, controls: Mapping[Expr, Expr]) -> Terrain:
-    """The action is cost/temperature. The walls and the stop are the model's."""
+
+def terrain(step: Step, cost: Cost, controls: Mapping[Expr, Expr]) -> Terrain:
+    """The action is cost/TEMPERATURE. The walls and the stop are the model's."""
     model, time = step.model, step.model.time.symbol
     builder = _Builder(step)
     active = apply("lt", MIDDLE, FINISH) if model.stop else ONE
     end = FINISH if model.stop else END
     stopped = apply("lt", FINISH, model.time.end) if model.stop else ZERO
 
-    # What must hold: all along, at some times, and at the end.
-    always = [c.condition for c in model.constraints if not c.once]
-    always += [inside_bounds(model, state) for state in model.states]
-    always.append(builder.finite(cost.running))
-    instants = [(when, builder.finite(charge)) for when, charge in cost.waypoints.items()]
-    lastly = [builder.finite(cost.terminal), *always]
-    for constraint in model.constraints:
-        for relation in relations(constraint.condition) if constraint.once else ():
-            parts = split(reduce("all", relation.over, apply("or", negated(relation.guard), relation.test)))
-            instants += parts.waypoints.items()
-            lastly += [parts.terminal] if parts.terminal is not ZERO else []
+    always, instants, lastly = builder.requirements(cost)
 
     def timed(pairs: Sequence[tuple[Expr, Expr]]) -> Expr:
         return apply("add", ZERO, *(where(apply("eq", time, when), value, ZERO) for when, value in pairs))
@@ -107,9 +103,9 @@ def terrain(step: Step, cost: Cost, temperature: Expr, controls: Mapping[Expr, E
         guessed=pull is not ZERO,
         step=[where(active, step.end[x], x) for x in model.x],
         action=both(
-            builder.bounded(cost.running) / temperature * DT,
-            builder.bounded(cost.terminal) / temperature,
-            [(when, builder.bounded(charge) / temperature) for when, charge in cost.waypoints.items()],
+            builder.bounded(cost.running) / TEMPERATURE * DT,
+            builder.bounded(cost.terminal) / TEMPERATURE,
+            [(when, builder.bounded(charge) / TEMPERATURE) for when, charge in cost.waypoints.items()],
         ),
         springs=(guide[0] + PULL * DT / DURATION * pull, guide[1]),
         contact=springs(_CLEARANCE, ZERO),
@@ -119,18 +115,60 @@ def terrain(step: Step, cost: Cost, temperature: Expr, controls: Mapping[Expr, E
 
 
 def downhill(step: Step, cost: Cost) -> list[Expr]:
-    """How each normal lowers the end cost, were it due now. Unlike a gain, that follows a curved valley.
+    """The push that would be best if all later steps pushed the same way, and only the end counted.
 
-    With no end cost, the running cost stands in.
+    It is one step of Newton's method along the gradient. Unlike a gain, it follows a curved valley, and
+    leads to whichever of many equal minima is nearest.
     """
-    charge = _Builder(step).bounded(cost.running if cost.terminal is ZERO else cost.terminal)
-    return [-derivative(along(charge, step.moves), z) for z in step.normals]
+    model, builder = step.model, _Builder(step, scaled=False)
+    if model.stop:
+        return []
+    always, _, lastly = builder.requirements(cost)
+    walls = builder.spring(combine("and", [ONE, *(test for test in lastly if test not in always)]), 0, ONE)
+    at_end = {model.time.symbol: model.time.end, SOFTNESS: ONE}
+    charges = {ONE: builder.bounded(cost.terminal) / TEMPERATURE, ZERO: walls}
+    pushes = [
+        _newton(step, substitute(c, at_end), price) for price, c in charges.items() if c.mentions("state")
+    ]
+    return [apply("add", *parts) for parts in zip(*pushes, strict=True)]
+
+
+def _newton(step: Step, charge: Expr, price: Expr) -> list[Expr]:
+    """`price` is that of pushing. Beside a wall it is nothing."""
+    model = step.model
+    slopes = {z: -derivative(along(charge, step.moves), z) for z in step.normals}
+    moves = {x: along(move, slopes) for x, move in step.moves.items()}
+    curvature = apply("max", along(along(charge, _frozen(moves)), _frozen(moves)), 0)
+    curvature = substitute(curvature, {stand_in: moves[x] for x, stand_in in _frozen(moves).items()})
+    squared = apply("add", *(inner(slope, slope) for slope in slopes.values()))
+    left = (model.time.end - model.time.symbol) / DT
+    length = where(apply("lt", 0, squared), 1 / (price + left * curvature / squared), ZERO)
+    return [slope * length for slope in slopes.values()]
+
+
+def _frozen(moves: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
+    """Stand-ins for a direction, so that it is not differentiated too."""
+    return {x: symbol(f"direction {x.name}", "auxiliary", x.shape) for x in moves}
 
 
 class _Builder:
-    def __init__(self, step: Step) -> None:
-        self.model = step.model
+    def __init__(self, step: Step, *, scaled: bool = True) -> None:
+        self.model, self._scaled = step.model, scaled
         self.scales: dict[Expr, Expr] = {}
+
+    def requirements(self, cost: Cost) -> tuple[list[Expr], list[tuple[Expr, Expr]], list[Expr]]:
+        """What must hold: all along, at some times, and at the end."""
+        model = self.model
+        always = [c.condition for c in model.constraints if not c.once]
+        always += [*(inside_bounds(model, state) for state in model.states), self.finite(cost.running)]
+        instants = [(when, self.finite(charge)) for when, charge in cost.waypoints.items()]
+        lastly = [self.finite(cost.terminal), *always]
+        for parts in (split(clause) for c in model.constraints if c.once for clause in _clauses(c)):
+            instants += parts.waypoints.items()
+            if parts.rest is ZERO and parts.running is ZERO:
+                instants += [(model.time.start, parts.initial)] if parts.initial is not ZERO else []
+                lastly += [parts.terminal] if parts.terminal is not ZERO else []
+        return always, instants, lastly
 
     def finite(self, cost: Expr) -> Expr:
         return negated(infinite(self.model, cost))
@@ -140,6 +178,8 @@ class _Builder:
         return where(infinite(self.model, cost), ZERO, cost)
 
     def scaled(self, distance: Expr) -> Expr:
+        if not self._scaled:
+            return distance
         return distance / self.scales.setdefault(distance, symbol(f"route scale {len(self.scales)}", "param"))
 
     def pull(self, controls: Mapping[Expr, Expr]) -> Expr:

@@ -1,0 +1,23 @@
+"""One step of a Process, as every kernel takes it."""
+
+from collections.abc import Callable, Mapping
+
+from ocdsl.lowering.kernel import Scope, Window
+from ocdsl.methods.sampling.process import Process, Updates
+from ocdsl.model.expr import Expr
+from ocdsl_codegen import BOOL, Kernel, any_lane
+
+
+def update(scope: Scope, places: Mapping[Expr, Window], updates: Updates) -> None:
+    scope.assign((places[register], value) for register, value in updates.items())
+
+
+def advance(
+    kernel: Kernel, process: Process, places: Mapping[Expr, Window], scope: Callable[[], Scope]
+) -> None:
+    """`scope` makes a new one each time, since a scope remembers the registers that it has read."""
+    update(scope(), places, process.step)
+    for condition, updates in process.events:
+        after = scope()
+        with kernel.when(any_lane(after(condition, BOOL))):
+            update(after, places, updates)
