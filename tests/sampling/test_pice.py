@@ -66,7 +66,7 @@ def test_a_basis_that_holds_the_optimum_finds_it(learned):
     ],
 )
 def test_the_log_state_table(log_state, options, costs, fractions):
-    solution = log_state.solve("pice", steps=1000, samples=2048, iterations=40, **options, **PLAIN)
+    solution = log_state.solve("pice", steps=1000, samples=1024, iterations=40, **options, **PLAIN)
     agrees(solution, LOG_STATE, 0.630134)
     assert solution.diagnostics["learning"]["ess_fraction"][0] == pytest.approx(0.3384, abs=0.03)
     assert costs[0] < np.sort(solution.diagnostics["learning"]["cost"][-8:])[2] < costs[1]
@@ -74,7 +74,7 @@ def test_the_log_state_table(log_state, options, costs, fractions):
 
 
 def test_the_error_is_honest(log_state):
-    options = PLAIN | {"basis": "[log(x)]", "iterations": 4, "samples": 256}
+    options = PLAIN | {"basis": "[log(x)]", "iterations": 4, "samples": 256, "steps": 64}
     found = [log_state.solve("pice", **options | {"seed": seed}) for seed in range(20)]
     misses, errors = np.array([(s.objective - LOG_STATE, s.error) for s in found]).T
     assert np.mean(abs(misses) < 2 * errors) >= 0.9
@@ -97,6 +97,12 @@ def test_it_resumes_from_a_file_and_plots_the_whole_curve(log_state, learned, tm
     assert len(costs) == learned.diagnostics["iterations"] + 4
     assert costs[0] > 7 > 1.5 > costs[-4]
     assert [axes.get_xlabel() for axes in resumed.plot(tmp_path / "run.png").axes[-2:]] == ["iteration"] * 2
+
+
+def test_it_learns_from_a_policy_of_another_form(log_state, learned):
+    fitted = log_state.solve("pice", basis=[1], intervals=1, iterations=0, start=learned, steps=1000, **PLAIN)
+    # In the mean, the optimal control is the same at all times.
+    assert fitted.policy(0.5, 1) == pytest.approx(0.630134, abs=0.05)
 
 
 def test_a_reward_from_a_random_start_is_not_pooled():
@@ -129,6 +135,20 @@ def test_a_table_on_an_endless_horizon(cases):
     assert solution.policy(0, 0.5) == pytest.approx(case.control, abs=0.25)
 
 
+def test_a_target_that_the_controller_drops_still_counts(cases):
+    case = cases["point targets"]
+    solution = case.problem.solve("pice", samples=1024, steps=64, **PLAIN)
+    assert abs(solution.objective - case.objective) < 3 * solution.error < 0.15
+
+
+def test_the_acrobot_swings_up_and_balances():
+    solution = ocdsl.load(PROBLEMS / "acrobot.oc").solve(seed=1, threads=1, iterations=10)
+    figures = solution.diagnostics
+    # A run that falls, or never gets up, costs some hundreds.
+    assert solution.objective - 0.05 < figures["policy_cost"] < solution.objective + 1
+    assert [solution[name][-1] for name in ("q1", "q2")] == pytest.approx([math.pi / 2, 0], abs=0.05)
+
+
 def test_a_network_learns_the_regulator():
     options = {"width": 13, "iterations": 150, "steps": 100, "precision": "float32"}
     solution = walk().solve("pice", **options, **PLAIN)
@@ -139,9 +159,7 @@ def test_a_network_learns_the_regulator():
 
 
 def test_the_pendulum_is_tempered_until_its_table_is_good():
-    solution = ocdsl.load(PROBLEMS / "inverted_pendulum.oc").solve(
-        seed=1, threads=1, steps=100, iterations=100
-    )
+    solution = ocdsl.load(PROBLEMS / "inverted_pendulum.oc").solve(steps=100, iterations=100, **PLAIN)
     assert abs(solution.objective - 7.6095) < 3 * solution.diagnostics["standard_error"] < 0.02
     assert abs(solution.objective - 7.51) < 2 * solution.error
     assert solution.diagnostics["learning"]["tempering"][0] < 0.3

@@ -28,7 +28,7 @@ class Options:
     )
     iterations: int | None = option(None, "updates; if left out, until the cost stops falling", least=0)
     samples: int | None = option(None, "paths for each update", least=64)
-    steps: int | None = option(None, "time steps; if left out, about 200 to learn on", least=1)
+    steps: int | None = option(None, "time steps; if left out, 200 to 1,000 to learn on", least=1)
     tol: float | None = option(
         None, "the error to aim for, relative to the objective; 0.01 if left out", above=0
     )

@@ -200,8 +200,10 @@ class LearningKernel:
                 if self.form.cells > 1:
                     self._add_to_cell(self._slot(record, interval), step)
             self._sums("time", interval)[0] += lane_sum(time.value).astype(F64)
-            fresh = (self.fresh, m)
-            add_products(k, self._sums("metric", interval), fresh, fresh, count, weights=self.shares)
+            # The metric changes slowly, and with many controls it is costly, so one step stands for a chunk.
+            fresh, one = (self.fresh, m), k.value(1, I32)
+            self._sums("metric time", interval)[0] += lane_sum(self.spans[0]).astype(F64)
+            add_products(k, self._sums("metric", interval), fresh, fresh, one, weights=self.shares)
             if self.form.cells == 1:
                 self._add_to_layers(interval, count)
 

@@ -25,6 +25,7 @@ class Pace:
     rate: float
     momentum: float = 0
     trust: float = 1  # the most that an update may move the law of the paths, as a divergence
+    turn: float = 0.007  # and the arguments of a tanh layer, in root mean square
     least_ess: float = 0.25  # the fraction below which the weights are tempered
     dilution: float = 1  # β is divided by this, and the gradient multiplied
 
@@ -39,7 +40,7 @@ PACES = {
 IMITATION = {
     "basis": Pace(12, 1024, 0.7, trust=math.inf, least_ess=0.8),
     "table": Pace(20, 1024, 0.7, trust=math.inf, least_ess=0.8),
-    "network": Pace(300, 64, 0.1, momentum=0.7, trust=math.inf, least_ess=0.8),
+    "network": Pace(300, 64, 0.1, momentum=0.7, trust=math.inf, turn=0.03, least_ess=0.8),
 }
 
 
@@ -52,6 +53,11 @@ class Learner:
     batches: int = 0
     gap: float = 0.0  # the action that further learning may still save
     settled: bool = True
+
+    @property
+    def ess_fraction(self) -> float:
+        """Under the controller, over the last batches."""
+        return float(np.median([fraction for _, _, fraction, _ in self.curves[-10:]] or 0))
 
     def learn(self, trials: Trials, pace: Pace, label: str, *, patient: bool) -> None:
         """If `patient`, it goes on for as long as the cost falls, within a cap."""
@@ -69,11 +75,10 @@ class Learner:
             slopes = [pace.dilution * sums[f"slope {n}"] for n in range(len(self.weights))]
             if curvature.means and ess and all(np.isfinite(slope).all() for slope in slopes):
                 steps = self._steps(curvature, slopes, ess)
-                rate = pace.rate * min(1, (fast + slow - done) / slow) ** 2
-                if divergence := _divergence(steps, slopes):
-                    rate *= min(1, math.sqrt(pace.trust / divergence) / pace.rate)
-                changes = curvature.held([rate * step for step in steps])
-                velocity = [pace.momentum * v + c for v, c in zip(velocity, changes, strict=True)]
+                rate = min(pace.rate, math.sqrt(pace.trust / (_divergence(steps, slopes) or 1)))
+                changes = curvature.held([rate * step for step in steps], pace.turn)
+                share = min(1, (fast + slow - done) / slow) ** 2
+                velocity = [pace.momentum * v + share * c for v, c in zip(velocity, changes, strict=True)]
                 self.weights = [w + v for w, v in zip(self.weights, velocity, strict=True)]
                 if self.schedule:
                     self.weights = [self.schedule.clipped(self.weights[0])]

@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import lru_cache
 
 from ocdsl.derive.structure import cost
 from ocdsl.methods.sampling.diffusion import Diffusion
-from ocdsl.methods.sampling.process import DT, TEMPERATURE, Process, Updates
+from ocdsl.methods.sampling.process import DT, LUCK, TEMPERATURE, Process, Updates
 from ocdsl.model.arrays import inner
 from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Expr
-from ocdsl.model.graph import ZERO, apply, substitute_all, symbol, where
+from ocdsl.model.graph import INF, ZERO, apply, substitute_all, symbol, where
 from ocdsl.model.rewrites import settled
 
 NOISINESS = symbol("steered lambda", "param")
-_PAID = symbol("path payment", "auxiliary")
+_PAID, _LED = (symbol(f"path {name}", "auxiliary") for name in ("payment", "led"))
+_UNLED = Fraction(1, 16)
 
 
 def dot(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
@@ -46,8 +48,32 @@ def score(built: Diffusion, departures: Sequence[Expr]) -> list[Expr]:
 def steered(built: Diffusion, controls: Sequence[Expr], *, weighted: bool = True) -> Process:
     """If not `weighted`, the action is only the path's cost over the temperature."""
     process, means = built.process, shifts(built, controls)
-    moved = {z: z + mean for z, mean in zip(process.normals, means, strict=True)}
     payment = dot(means, means) / 2 + (dot(means, process.normals) if weighted else ZERO)
+    return replace(_pushed(process, means, payment), action=process.action + _PAID)
+
+
+def guarded(built: Diffusion, controls: Sequence[Expr]) -> Process:
+    """A share of the paths is not steered, so a route that the controller has dropped is still found."""
+    process, means = built.process, shifts(built, controls)
+    led = apply("lt", 0, _LED)
+    pushes = [where(led, mean, ZERO) for mean in means]
+    payment = dot(means, process.normals) + dot(means, means) * (_LED - Fraction(1, 2))
+    pushed = _pushed(process, pushes, payment)
+    # A controller that is undefined on a path could not have led to it.
+    ratio = where(apply("lt", -INF, _PAID), _PAID, -INF)
+    top = apply("max", ratio, 0)
+    mixture = _UNLED * apply("exp", -top) + (1 - _UNLED) * apply("exp", ratio - top)
+    # The low digits of a path's luck are as good as independent of it.
+    lot = LUCK * 4096 - apply("floor", LUCK * 4096)
+    return replace(
+        pushed,
+        start={**pushed.start, _LED: apply("le", _UNLED, lot)},
+        action=process.action + top + apply("log", mixture),
+    )
+
+
+def _pushed(process: Process, means: Sequence[Expr], payment: Expr) -> Process:
+    moved = {z: z + mean for z, mean in zip(process.normals, means, strict=True)}
 
     def under(updates: Updates) -> Updates:
         return dict(zip(updates, substitute_all(list(updates.values()), moved), strict=True))
@@ -57,7 +83,6 @@ def steered(built: Diffusion, controls: Sequence[Expr], *, weighted: bool = True
         start={**process.start, _PAID: ZERO},
         step={**under(process.step), _PAID: where(process.live, _PAID + payment, _PAID)},
         events=[(condition, under(updates)) for condition, updates in process.events],
-        action=process.action + _PAID,
         kick=substitute_all(process.kick, moved),
         integrands=substitute_all(process.integrands, moved),
     )

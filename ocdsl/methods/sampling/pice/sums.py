@@ -26,6 +26,7 @@ class Layout:
         self.shapes |= {
             "weight": (),
             "time": (form.intervals,),
+            "metric time": (form.intervals,),
             "metric": (form.intervals, controls, controls),
         }
         for n, (slots, inputs, outputs) in enumerate(weights.shape for weights in form.weights):

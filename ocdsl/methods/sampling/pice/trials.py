@@ -67,7 +67,11 @@ class Trials:
         rows = np.zeros((len(starts), each, self.layout.width))
         arguments = {f"weights {n}": w for n, w in enumerate(weights)}
         arguments |= {f"transpose {n}": w[0, 1:].T for n, w in enumerate(weights)}
-        arguments |= {"sums": rows, "spill": np.zeros(len(starts) * each * self._spill), "reach": reach}
+        arguments |= {
+            "sums": rows,
+            "spill": np.zeros(len(starts) * each * self._spill),
+            "reach": reach.clip(max=1e30),
+        }
         arguments["starts"] = np.repeat(starts, each, axis=0)
         numbers = {"stream": _FIRST_STREAM + batch, "tempering": tempering, "curved": curved}
         numbers["blocks"] = math.ceil(blocks / each)

@@ -17,7 +17,6 @@ _REACH = 8  # an input beyond this many times its usual size has run away
 _PRIOR = 0.25  # a slot is held back as if by this many more paths, so that a rare visit moves it little
 _MEMORY = 0.7  # of the running mean of the curvature
 _INPUT_DAMPING, _OUTPUT_DAMPING = 1e-4, 1e-2  # of a network
-_MOST_TURN = 0.03  # of the root mean square argument of a tanh layer, in one update
 
 
 class Curvature:
@@ -30,7 +29,7 @@ class Curvature:
         self.reach = np.full(len(form.basis), math.inf)
 
     def add(self, sums: Sums) -> None:
-        found = {name: sums[name] for name in ("time", "metric")}
+        found = {name: sums[name] for name in ("time", "metric time", "metric")}
         for n in self.layers:
             found[f"inputs {n}"] = sums[f"inputs {n}"]
         if self.form.hidden:  # these were sampled, and the derivatives had weights of their own
@@ -46,7 +45,7 @@ class Curvature:
     @property
     def metric(self) -> Array:
         """For each slot, the curvature by the controls in a unit of time."""
-        time, metric = self.means["time"], self.means["metric"]
+        time, metric = self.means["metric time"], self.means["metric"]
         metric = (metric + 1e-6 * metric.sum(axis=0)) / (time + 1e-6 * time.sum())[:, None, None]
         return np.repeat(metric, self.form.cells, axis=0)
 
@@ -64,13 +63,13 @@ class Curvature:
             steps.append(_solved(outputs, step.swapaxes(1, 2), 1e-9).swapaxes(1, 2))
         return steps
 
-    def held(self, changes: Sequence[Array]) -> list[Array]:
-        """A tanh layer is only nearly linear in its weights for small changes."""
+    def held(self, changes: Sequence[Array], most: float) -> list[Array]:
+        """A tanh layer is only nearly linear in its weights for small changes of its arguments."""
         held = list(changes)
         for n in self.layers[:-1]:
             (inputs,), (change,) = self.means[f"inputs {n}"], changes[n]
             turn = math.sqrt(abs(np.mean(((inputs @ change) * change).sum(axis=0))) / inputs[0, 0])
-            held[n] = changes[n] * (_MOST_TURN / max(turn, _MOST_TURN))
+            held[n] = changes[n] * (most / max(turn, most))
         return held
 
 
