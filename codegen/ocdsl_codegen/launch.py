@@ -69,6 +69,27 @@ class Compiled:
         bound = self._bound.copy()
         for place, argument in self._open:
             bound[place] = argument.bind(arguments)
+        self._launch(tasks, bound, threads)
+
+    def prepared(
+        self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None
+    ) -> Callable[[], None]:
+        """A launch to repeat, by one thread at a time. It sees changes made in place to its arrays."""
+        bound = self.given(arguments)._bound
+        if tasks > 1:
+            return lambda: self._launch(tasks, bound, threads)
+        queue, entry = np.zeros(1, np.int64), self._entry
+        for place in self._scratch:
+            bound[place] = _aligned(bound[place] * self._lanes, self._arguments[place].type)
+        ready = (queue, 1, True, *bound)
+
+        def launch() -> None:
+            queue[0] = 0
+            entry(*ready)
+
+        return launch
+
+    def _launch(self, tasks: int, bound: list[Any], threads: int | None) -> None:
         queue = np.zeros(1, np.int64)
         if tasks == 1:
             self._work(queue, tasks, True, bound)
@@ -96,7 +117,10 @@ class Compiled:
         """This thread's scratch, kept from one launch to the next."""
         kept: dict[Any, NDArray[Any]] = self._workspace.__dict__
         if place not in kept or len(kept[place]) != size:
-            type = self._arguments[place].type
-            raw = np.empty(size * type.itemsize + _ALIGNMENT, np.uint8)
-            kept[place] = raw[-raw.ctypes.data % _ALIGNMENT :][: size * type.itemsize].view(type)
+            kept[place] = _aligned(size, self._arguments[place].type)
         return kept[place]
+
+
+def _aligned(size: int, type: np.dtype[Any]) -> NDArray[Any]:
+    raw = np.empty(size * type.itemsize + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][: size * type.itemsize].view(type)

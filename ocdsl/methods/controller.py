@@ -25,6 +25,8 @@ from ocdsl_grammar import Diagnostic
 class Controller:
     """`u = controller(x, t, params)`, from `Problem.controller`."""
 
+    _model: Model
+
     def __init__(
         self, recipe: Recipe, model: Model, name: str | None, options: Mapping[str, Any], seed: Any
     ) -> None:
@@ -34,7 +36,9 @@ class Controller:
             model, replace(method, options=method.planning.options), options, seed
         )
         self._recipe, self._horizon, self._fit = recipe, settings.horizon, method.planning.fit
-        self._own = self._model = self._bounded(model)
+        self._refits = method.planning.refits
+        self._own = self._bounded(model)
+        self._adopt(self._own)
         self._given: dict[str, Any] = {}
         self._varied: set[str] = set()
         self._planner = method.planning.planner(settings, Run(self.seed))
@@ -49,11 +53,10 @@ class Controller:
 
         Raises SolveError if there is no plan; the next call may succeed.
         """
-        model = self._with_params(params or {})
+        if params or self._given:
+            self._set_params(params or {})
         try:
-            return self._planner.step(
-                minimizing(model), self._varied, _state(model, x), *self._window(model, t)
-            )
+            return self._planner.step(self._minimizing, self._varied, self._state(x), *self._window(t))
         except SolveError as error:
             error.method, error.seed = self.method, self.seed
             error.solution = error.solution and replace(self._finished(error.solution), status=error.status)
@@ -81,14 +84,26 @@ class Controller:
     def _finished(self, plan: Solution) -> Solution:
         return driver.finished(plan, self._model, self._method, "as a controller", self.seed)
 
-    def _with_params(self, params: Mapping[str, Any]) -> Model:
-        if params.keys() != self._given.keys() or not all(
-            np.array_equal(value, self._given[name]) for name, value in params.items()
-        ):
-            self._model = self._bounded(self._recipe.with_params(params).model()) if params else self._own
-            self._given = {name: np.array(value) for name, value in params.items()}
-            self._varied.update(params)
-        return self._model
+    def _set_params(self, params: Mapping[str, Any]) -> None:
+        given = {name: _fingerprint(value) for name, value in params.items()}
+        if given == self._given:
+            return
+        if not params:
+            self._adopt(self._own)
+        elif model := self._recipe.revalued(self._own, params):
+            self._adopt(self._bounded(model) if self._refits else model)
+        else:
+            self._adopt(self._bounded(self._recipe.with_params(params).model()))
+        self._given = given
+        self._varied.update(params)
+
+    def _adopt(self, model: Model) -> None:
+        """Work out here whatever need not be at each call."""
+        time = model.time
+        if model is self._own or time is not self._model.time:
+            self._first, self._size = float(model.value(time.start)), size(model.x)
+            self._last = float(model.value(time.end)) if time.end.constant else None
+        self._model, self._minimizing = model, minimizing(model)
 
     def _bounded(self, model: Model) -> Model:
         """With the horizon of one plan, if the method can make it."""
@@ -110,24 +125,45 @@ class Controller:
             raise ProblemError.at(model.source, Diagnostic(unfit.span, message, "")) from None
         return model
 
-    def _window(self, model: Model, t: Any) -> tuple[float, float | None]:
-        first = float(model.value(model.time.start))
+    def _window(self, t: Any) -> tuple[float, float | None]:
+        first, last, discrete = self._first, self._last, self._model.time.discrete
         try:
             now = first if t is None else float(t)
         except (TypeError, ValueError):
             now = math.nan
-        if not math.isfinite(now) or (model.time.discrete and not now.is_integer()):
-            raise ProblemError(
-                f"t must be a {'whole' if model.time.discrete else 'finite'} number, not {t!r}"
-            )
-        if not model.time.end.constant:
+        if not math.isfinite(now) or (discrete and not now.is_integer()):
+            raise ProblemError(f"t must be a {'whole' if discrete else 'finite'} number, not {t!r}")
+        if last is None:
             return now, None
-        last = float(model.value(model.time.end))
         if self._horizon != "shrinking":
             return now, now + (last - first)
         if now >= last:
             raise ProblemError(f"t = {now:g} leaves nothing of a horizon that shrinks towards {last:g}")
         return now, last
+
+    def _state(self, x: ArrayLike) -> Array:
+        try:
+            state = np.array(x, dtype=float).ravel()
+        except (TypeError, ValueError):
+            raise ProblemError(f"x must be a flat array of numbers ({self._names})") from None
+        if len(state) != self._size:
+            raise ProblemError(f"x must have {self._size} entries ({self._names}), not {len(state)}")
+        if not all(map(math.isfinite, state.tolist())):
+            raise ProblemError(f"x must be finite, but it is {state.tolist()}")
+        return state
+
+    @property
+    def _names(self) -> str:
+        return ", ".join(state.name for state in self._model.states)
+
+
+def _fingerprint(value: Any) -> object:
+    """Equal only for equal values, even if the caller changes an array in place."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return object()
+    return array.dtype, array.shape, array.tobytes()
 
 
 def _chosen(model: Model, name: str | None) -> Method[Any]:
@@ -140,16 +176,3 @@ def _chosen(model: Model, name: str | None) -> Method[Any]:
         names = " or ".join(method.name for method in able)
         raise ProblemError(f"'{name}' has no controller; use {names}, or a solution's policy")
     return METHODS[name]
-
-
-def _state(model: Model, x: ArrayLike) -> Array:
-    names = ", ".join(state.name for state in model.states)
-    try:
-        state = np.array(x, dtype=float).ravel()
-    except (TypeError, ValueError):
-        raise ProblemError(f"x must be a flat array of numbers ({names})") from None
-    if len(state) != size(model.x):
-        raise ProblemError(f"x must have {size(model.x)} entries ({names}), not {len(state)}")
-    if not np.isfinite(state).all():
-        raise ProblemError(f"x must be finite, but it is {state.tolist()}")
-    return state

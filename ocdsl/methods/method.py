@@ -46,7 +46,8 @@ class ControllerOptions:
 class Planner(Protocol):
     """A method's side of a controller. It keeps its last plan, to start the next from."""
 
-    diagnostics: dict[str, Any]
+    @property
+    def diagnostics(self) -> dict[str, Any]: ...
 
     def step(
         self, model: "Model", varied: Collection[str], x: "Array", start: float, end: float | None
@@ -68,6 +69,7 @@ class Planning:
     options: type[ControllerOptions]
     fit: "Callable[[Model], object]"
     planner: Callable[[Any, Run], Planner]  # from the options
+    refits: bool = True  # whether new values of params can make a model unfit
 
 
 @dataclass(frozen=True)

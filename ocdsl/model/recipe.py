@@ -1,7 +1,9 @@
 """A problem's text and the params given to it from outside: all that is needed to build its Model."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 from ocdsl.model.build import build
 from ocdsl.model.build.data import DataFiles
 from ocdsl.model.errors import ProblemError, suggestion
-from ocdsl.model.expr import Array
-from ocdsl.model.model import Model
+from ocdsl.model.evaluate import Evaluator
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.graph import table
+from ocdsl.model.model import Model, Param
 from ocdsl_grammar import MAX_BYTES, Parsed, parse, parse_expression, tree, unparse
 
 
@@ -46,6 +50,58 @@ class Recipe:
             recipe = recipe._with_param(name, value)
         return recipe
 
+    def revalued(self, model: Model, values: Mapping[str, Any]) -> Model | None:
+        """This recipe's model with new numbers in its params, and all else shared. It takes microseconds.
+
+        None if it has to be built again: a param may decide its form, or a value needs checking.
+        """
+        known = {param.symbol.name: param for param in model.params}
+        new: dict[Expr, Param] = {}
+        for name, value in values.items():
+            if name not in known or name in self._deciding:
+                return None
+            old, numbers = known[name], np.asarray(value)
+            if numbers.dtype.kind not in "biuf" or numbers.shape != old.symbol.shape:
+                return None
+            if not np.isfinite(old.value).all():  # an infinite limit may have been left out
+                return None
+            new[old.symbol] = Param(old.symbol, numbers.astype(float), table(numbers), old.span)
+        stale = set(new)
+        while more := {p.symbol for p in model.params if p.definition.symbols & stale} - stale:
+            stale |= more
+        while pending := stale - new.keys():
+            at = Evaluator({**model.param_values, **{s: param.value for s, param in new.items()}})
+            for p in model.params:
+                if p.symbol in pending and not p.definition.symbols & pending:
+                    new[p.symbol] = Param(p.symbol, at(p.definition), p.definition, p.span)
+        if not all(np.isfinite(param.value).all() for param in new.values()):
+            return None
+        return replace(model, params=tuple(new.get(p.symbol, p) for p in model.params))
+
+    @cached_property
+    def _deciding(self) -> set[str]:
+        """The names whose values the builder may put in or check, and all that go into them."""
+        statements = self.parsed.statements
+        params = {s.name.id for s in statements if isinstance(s, tree.Param)}
+        functions = {s.name.id: s for s in statements if isinstance(s, tree.Function)}
+        found: set[str] = set()
+        sources: dict[str, set[str]] = defaultdict(set)
+        for node in _nodes(statements):
+            found |= _names(_form(node))
+            match node:
+                case tree.Param() | tree.Function() | tree.Assignment(kind="let"):
+                    sources[node.name.id] |= _names([node.value])
+                case tree.Call() if node.function.id in functions:
+                    for name, argument in zip(
+                        functions[node.function.id].parameters, node.arguments, strict=False
+                    ):
+                        sources[name.id] |= _names([argument])
+                case tree.Require() if _names([node]) <= params:
+                    found |= _names([node])
+        while more := {name for used in found for name in sources[used]} - found:
+            found |= more
+        return found
+
     def _with_param(self, name: str, value: Any) -> "Recipe":
         params = {s.name.id: s for s in self.parsed.statements if isinstance(s, tree.Param)}
         if name not in params:
@@ -65,6 +121,48 @@ class Recipe:
                 f"the param '{name}' takes a number, an array of numbers or an expression as text"
             ) from None
         return replace(self, overrides={**self.overrides, name: numbers})
+
+
+# The arguments of built-in functions that are lengths, times or a table's axes.
+_FORMING = {name: slice(None) for name in ("zeros", "ones", "eye")} | {
+    "at": slice(1),
+    "linspace": slice(2, 3),
+}
+
+
+def _form(node: object) -> Iterable[object]:
+    """The parts of a node that decide a size, an index, a set, a law or a time."""
+    match node:
+        case tree.Subscript() | tree.Assignment():
+            return node.indices
+        case tree.Declaration():
+            return node.shape, node.set, node.law
+        case tree.Comprehension():
+            return node.loops, node.condition
+        case tree.Call(tree.Name("interp"), arguments):
+            return arguments[len(arguments) // 2 : -1]
+        case tree.Call(function, arguments):
+            return arguments[_FORMING.get(function.id, slice(0))]
+        case tree.Range() | tree.Set() | tree.Clause() | tree.Time() | tree.Phase() | tree.Jump():
+            return [node]
+        case tree.Observe() | tree.SolveWith():
+            return [node]
+    return ()
+
+
+def _nodes(roots: Iterable[object]) -> Iterator[object]:
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, tuple):
+            pending += node
+        elif is_dataclass(node):
+            yield node
+            pending += (getattr(node, part.name) for part in fields(node) if part.compare)
+
+
+def _names(roots: Iterable[object]) -> set[str]:
+    return {node.id for node in _nodes(roots) if isinstance(node, tree.Name)}
 
 
 def _rewritten(parsed: Parsed, param: tree.Param, text: str) -> Parsed:
