@@ -71,7 +71,9 @@ def test_log_state(problems):
     assert solution.method == "path_integral"
     assert abs(solution.objective - 1.417335) < 2 * solution.error < 0.028
     assert abs(solution.control["u"] - 0.630134) < 2 * solution.control_error["u"] < 0.1
-    assert solution.diagnostics["ess_fraction"] == pytest.approx(0.3384, abs=0.005)
+    plain = ocdsl.load(problems / "log_state.oc").solve(seed=1, guide="none", samples=10**5, steps=256)
+    assert plain.diagnostics["ess_fraction"] == pytest.approx(0.3384, abs=0.005)
+    assert solution.diagnostics["ess_fraction"] > 0.6
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_what_cannot_be_honoured_is_refused_at_its_line(text, line, reason):
 )
 def test_no_number_is_given_without_paths_to_back_it(text, status, message):
     with pytest.raises(ocdsl.SolveError, match=message) as failure:
-        solve(HEAD + text)
+        solve(HEAD + text, guide="none")
     assert failure.value.status == status
     assert failure.value.solution is None
 
@@ -63,11 +63,15 @@ def test_no_number_is_given_without_paths_to_back_it(text, status, message):
 def test_a_start_whose_weights_collapse_is_not_averaged_away(monkeypatch):
     monkeypatch.setattr("ocdsl.methods.sampling.samplers._TOP_UP_WORK", 1e9)
     with pytest.raises(ocdsl.SolveError, match="random starts"):
-        solve(HEAD.replace("= 0.5", "~ choice([0, 30], [0.97, 0.03])") + f"{EFFORT} + final(x^2)")
+        solve(
+            HEAD.replace("= 0.5", "~ choice([0, 30], [0.97, 0.03])") + f"{EFFORT} + final(x^2)", guide="none"
+        )
 
 
 def test_infinite_and_undefined_costs_have_no_weight_and_nan_is_named():
-    solution = solve(HEAD + f"{EFFORT} + final(inf if x > 1 else 1 + log(x) - log(x))", samples=10**5)
+    solution = solve(
+        HEAD + f"{EFFORT} + final(inf if x > 1 else 1 + log(x) - log(x))", samples=10**5, guide="none"
+    )
     assert solution.objective == pytest.approx(1 - np.log(0.382925), abs=3 * solution.error)
     assert solution.diagnostics["nan_paths"] == pytest.approx(30854, abs=500)
     assert "'log(x)' (line 6)" in solution.notes[0]

@@ -12,7 +12,7 @@ from ocdsl.derive.structure import Unfit
 from ocdsl.methods.sampling.evidence import Evidence, evidence
 from ocdsl.methods.sampling.requirements import at_one_time
 from ocdsl.model.arrays import broadcast
-from ocdsl.model.expr import node
+from ocdsl.model.expr import Expr, node
 from ocdsl.model.functionals import INSTANTS, functionals, split
 from ocdsl.model.graph import INF, ONE, ZERO, apply, combine, is_condition, substitute, symbol, where
 from ocdsl.model.model import Constraint, Dynamics, Model, Set, State
@@ -31,34 +31,9 @@ def weighted_by_objective(model: Model) -> tuple[Evidence, float] | None:
         return None
     model = _with_sums_as_states(model)
     assert model.objective is not None
-    sign, tests, logs, pending = 1.0, [], [], [(model.objective.value, lambda e: e)]
-    while pending:
-        e, timed = pending.pop()
-        if e.constant and not e.shape:
-            sign *= math.copysign(1, model.value(e))
-            logs.append(apply("log", apply("abs", e)))
-        elif is_condition(e):
-            tests.append(timed(e))
-        elif e.op in INSTANTS and not e.args[-1].whole:
-            pending.append((e.args[-1], lambda body, f=e: node(f.op, (*f.args[:-1], body))))  # type: ignore[misc]
-        elif e.op in ("mul", "neg") or (e.op == "div" and e.args[1].constant):
-            factors = {"mul": e.args, "neg": (-ONE, *e.args), "div": (e.args[0], 1 / e.args[-1])}[e.op]
-            pending += [(factor, timed) for factor in factors]
-        elif e.op == "where" and ZERO in e.args[1:]:
-            test, then, otherwise = e.args
-            pending += (
-                [(test, timed), (then, timed)]
-                if otherwise is ZERO
-                else [(apply("not", test), timed), (otherwise, timed)]
-            )
-        elif e.op == "max" and ZERO in e.args:
-            positive = e.args[e.args[0] is ZERO]
-            tests.append(timed(apply("lt", 0, positive)))
-            logs.append(timed(where(apply("lt", 0, positive), apply("log", positive), ZERO)))
-        elif e.op == "exp":
-            logs.append(timed(e.args[0]))
-        else:
-            return None
+    if (factors := _factors(model, model.objective.value)) is None:
+        return None
+    sign, tests, logs = factors
     span, cost = model.objective.span, -apply("add", ZERO, *logs)
     event = Constraint(combine("and", [ONE, *tests]), True, None, span)
     if split(cost).rest is not ZERO or not at_one_time(event):
@@ -74,6 +49,39 @@ def weighted_by_objective(model: Model) -> tuple[Evidence, float] | None:
         built = replace(built, process=replace(built.process, action=action))
     # An exact value has a density, but no probability.
     return None if built.targets else (built, sign)
+
+
+def _factors(model: Model, product: Expr) -> tuple[float, list[Expr], list[Expr]] | None:
+    """The sign, the tests that must hold, and the logarithms of the other factors."""
+    sign, tests, logs = 1.0, list[Expr](), list[Expr]()
+    pending: list[tuple[Expr, Expr | None]] = [(product, None)]  # each with the instant that it stands in
+    while pending:
+        e, instant = pending.pop()
+        test, log, parts = ONE, ZERO, list[Expr]()
+        if e.constant and not e.shape:
+            sign *= math.copysign(1, model.value(e))
+            logs.append(apply("log", apply("abs", e)))
+        elif is_condition(e):
+            test = e
+        elif e.op in INSTANTS and not e.args[-1].whole:
+            parts, instant = [e.args[-1]], e
+        elif e.op in ("mul", "neg") or (e.op == "div" and e.args[1].constant):
+            parts = {"mul": [*e.args], "neg": [-ONE, *e.args], "div": [e.args[0], 1 / e.args[-1]]}[e.op]
+        elif e.op == "where" and ZERO in e.args[1:]:
+            parts = [*e.args[:2]] if e.args[2] is ZERO else [apply("not", e.args[0]), e.args[2]]
+        elif e.op == "max" and ZERO in e.args:
+            positive = e.args[e.args[0] is ZERO]
+            test = apply("lt", 0, positive)
+            log = where(test, apply("log", positive), ZERO)
+        elif e.op == "exp":
+            log = e.args[0]
+        else:
+            return None
+        pending += [(part, instant) for part in parts]
+        for found, value, nothing in ((tests, test, ONE), (logs, log, ZERO)):
+            if value is not nothing:
+                found.append(node(instant.op, (*instant.args[:-1], value)) if instant else value)
+    return sign, tests, logs
 
 
 def as_mean(solution: Solution, sign: float) -> Solution:
@@ -96,7 +104,7 @@ def as_mean(solution: Solution, sign: float) -> Solution:
 def _with_sums_as_states(model: Model) -> Model:
     """Then a test of an integral is a test of the end state."""
     assert model.objective is not None
-    span, states, ends = model.objective.span, list(model.states), {}
+    span, states, ends = model.objective.span, list(model.states), dict[Expr, Expr]()
     for f in functionals(model.objective.value):
         if f.op in ("integral", "total") and not f.free and not f.args[0].whole:
             total = symbol(f"sum {len(ends)}", "state")

@@ -220,6 +220,9 @@ class Search:
         points = starts(
             self.model, self.setting.run.seed, 32 if Feature.RANDOM_START in features(self.model) else 1
         )
+        at = self.model.at({self.model.time.symbol: self.start, **unflatten(self.model.x, points)})
+        if self.model.stop and at(self.model.stop.condition).all():
+            return None
         guide = Guide.found(self.setting, self.diffusion.terrain, points, first).adapted()
         return guide if first.steps == self.grid.steps else guide.on(self.grid).adapted()
 

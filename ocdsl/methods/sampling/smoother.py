@@ -28,8 +28,8 @@ _FIRST_PARTICLES, _FEWEST_ISLANDS = 1024, 8  # the latter effective
 
 def solve(model: Model, options: SmootherOptions, run: Run) -> Solution:
     built = posterior(model)
-    shared = {name: value for name, value in vars(options).items() if name != "resample"}
-    search = prepared(built, Options(**shared | ({"guide": None} if options.resample else {})), run)
+    shared = Options(**{name: value for name, value in vars(options).items() if name != "resample"})
+    search = prepared(built, replace(shared, guide=None) if options.resample else shared, run)
     trial = search.guide.trial if search.guide else None
     uneven = trial is not None and effective(trial.weights) < _UNEVEN * len(trial.weights)
     if options.resample or (options.resample is None and uneven and not model.endless):

@@ -126,7 +126,7 @@ class Steering:
             for j, correction in self.feedback(
                 x, self._table("centres", entry * n), self._table("gains", entry * (m * n))
             ):
-                shift = self.shifts[route * m + j] = offsets[j] + correction + pull * self.hint[j]
+                shift = self.shifts[route * m + j] = correction + pull * self.hint[j] + offsets[j]
                 pushed[j] = select(own, shift, pushed[j])
             for j, value in self._shaped(2 * entry, drawn):
                 self.fresh[j] = select(own, value, self.fresh[j])

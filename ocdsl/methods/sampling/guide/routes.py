@@ -257,6 +257,7 @@ def wrapped(differences: Array, periods: Array) -> Array:
     return differences - periods * np.round(differences / np.where(periods > 0, periods, math.inf))
 
 
+@np.errstate(invalid="ignore")
 def interpolated(states: Array, times: Array, wanted: Array, periods: Array) -> Array:
     """Linearly along the first axis."""
     before = np.searchsorted(times, wanted, "right").clip(1, len(times) - 1) - 1
