@@ -121,8 +121,9 @@ class Training:
 
     def _glance(self) -> None:
         """A short run of `path_integral`, as a referee, a teacher, and a sign of what steps are needed."""
-        with suppress(SolveError):
-            self.guided = self.path_integral(_GLANCE)
+        for samples in (_GLANCE, None):  # only a full run can rescue weights that have collapsed
+            with suppress(SolveError):
+                self.guided = self.guided or self.path_integral(samples)
         if self.guided and not self.options.steps:
             needed = min(self.guided.diagnostics["steps"], _MOST_DEFAULT_STEPS)
             self.grid = self.grid.finer(max(1, needed // self.grid.steps))
