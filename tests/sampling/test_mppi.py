@@ -54,6 +54,11 @@ def test_the_defaults_work_at_any_scale(unit, money):
     assert controller.plan["x"] == pytest.approx(best["x"], abs=0.01)
 
 
+def test_a_long_run_average_is_taken_over_the_plan():
+    text = LINE.format("").replace("1]", "inf]") + "minimize average(x^2 + u^2)"
+    assert mppi(text, horizon=3)([1]) == pytest.approx([-math.tanh(3)], abs=0.08)
+
+
 def test_bounds():
     # A control outside its bounds would make the cost NaN.
     text = (

@@ -16,7 +16,7 @@ from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten
 from ocdsl.model.functionals import functionals
-from ocdsl.model.graph import INF, ONE, ZERO, apply, elementwise, get, symbol, table
+from ocdsl.model.graph import INF, ONE, ZERO, apply, elementwise, get, substitute, symbol, table
 from ocdsl.model.model import Constraint, Model, Param, Quantity
 
 # A window's ends are params, so that it moves with no compiling.
@@ -64,7 +64,7 @@ def fit_window(model: Model) -> None:
         for test in (relation.test for relation in relations(constraint.condition)):
             if test.op == "eq" and test.symbols & ({*model.x, *model.u} - whole):
                 raise Unfit(constraint.span, "no sampled path meets an equality; give it a width or a cost")
-    for target in plant(replace(model, constraints=_ahead(model))).targets:
+    for target in plant(_summed(replace(model, constraints=_ahead(model)))).targets:
         raise Unfit(target.span, "no sampled path meets an equality; give it a width or a cost")
 
 
@@ -107,8 +107,8 @@ class Task:
 
 def task(model: Model, *, own_noise: bool, nominal: bool) -> Task:
     """`own_noise` is whether the model's noise may stand in for that of the search."""
-    window = _windowed(model)
-    natural = _natural(model) if own_noise and not nominal else None
+    window = _windowed(_summed(model))
+    natural = _natural(_summed(model)) if own_noise and not nominal else None
     levers, controls, lows, highs = zip(*(_lever(model, control) for control in model.controls), strict=True)
     given = dict(zip(model.u, controls, strict=True))
     return Task(
@@ -120,8 +120,19 @@ def task(model: Model, *, own_noise: bool, nominal: bool) -> Task:
         high=np.concatenate(highs),
         whole=np.concatenate([np.full(c.symbol.size, float(not c.set.real)) for c in model.controls]),
         natural=natural,
-        settled=_settled(model),
+        settled=_settled(_summed(model)),
     )
+
+
+def _summed(model: Model) -> Model:
+    """With each long-run average taken over the plan."""
+    assert model.objective is not None
+    op, length = "total" if model.time.discrete else "integral", model.time.end - model.time.start
+    averages = [f for f in functionals(model.objective.value) if f.op == "average"]
+    sums = {f: apply(op, f.args[0] / length) for f in averages}
+    terms = tuple(replace(term, value=substitute(term.value, sums)) for term in model.objective.terms)
+    objective = replace(model.objective, value=substitute(model.objective.value, sums), terms=terms)
+    return replace(model, objective=objective)
 
 
 def _windowed(model: Model) -> Model:
