@@ -7,12 +7,15 @@ from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
 from ocdsl.methods.method import Method
 from ocdsl.methods.riccati import RICCATI
-from ocdsl.methods.sampling import PATH_INTEGRAL
+from ocdsl.methods.sampling import LAPLACE, PATH_INTEGRAL, SMOOTHER
+from ocdsl.methods.sampling.mppi import MPPI
+from ocdsl.methods.sampling.pice import PICE
 from ocdsl.methods.trajectory import DIRECT
 from ocdsl.methods.trajectory.indirect import PMP
 
 METHODS: dict[str, Method[Any]] = {
-    method.name: method for method in (RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB, PATH_INTEGRAL)
+    method.name: method
+    for method in (RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB, PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER)
 }
 
 # With no method named, the first of these runs that fits, with at most that many states.
@@ -23,4 +26,6 @@ AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (HJB, 2),
     (PATH_INTEGRAL, math.inf),
     (HJB, math.inf),
+    (MPPI, math.inf),
+    (SMOOTHER, math.inf),
 )
