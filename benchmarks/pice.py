@@ -25,7 +25,8 @@ TABLE = {
 
 def table():
     problem, steps, count = ocdsl.load(PROBLEMS / "log_state.oc"), 1000, 50_000
-    print(f"{'controller':12}{'E S':>8}{'Var w':>9}{'FES %':>8}   published")
+    print("Var w and FES are medians over batches of 10,000 paths; pooled is Var w over them all.")
+    print(f"{'controller':12}{'E S':>8}{'Var w':>9}{'FES %':>8}{'pooled':>9}   published")
     for name, (options, published) in TABLE.items():
         solution = problem.solve("pice", steps=steps, samples=10_000, guide=None, seed=1, **options)
         row(name, solution.policy, steps, count, published)
@@ -43,8 +44,14 @@ def row(name, policy, steps, count, published):
     cost += 5 * np.log(x) ** 2
     kept = cost < 1000
     weights = np.where(kept, np.exp(-cost), 0)
-    variance = np.var(weights / weights.mean())
-    print(f"{name:12}{cost[kept].mean():8.3f}{variance:9.4f}{100 / (1 + variance):8.1f}   {published}")
+    # The affine controller's weights have a heavy tail, so that one path can decide their variance.
+    batches = weights.reshape(-1, 10_000)
+    variance, pooled = (
+        np.median(batches.var(axis=1) / batches.mean(axis=1) ** 2),
+        np.var(weights / weights.mean()),
+    )
+    figures = f"{cost[kept].mean():8.3f}{variance:9.4f}{100 / (1 + variance):8.1f}{pooled:9.4f}"
+    print(f"{name:12}{figures}   {published}")
 
 
 def acrobot():

@@ -8,6 +8,7 @@ import pytest
 
 import ocdsl
 from ocdsl.model.errors import ProblemError
+from ocdsl_codegen import F64, I32, Kernel, compile_kernel
 
 PROBLEMS = Path(__file__).parents[2] / "problems"
 PLAIN = {"seed": 1, "guide": None, "threads": 1}
@@ -227,3 +228,21 @@ def test_refusals(text, line, reason):
 def test_bad_options(options, message):
     with pytest.raises(ProblemError, match=message):
         walk().solve("pice", **options)
+
+
+@pytest.mark.parametrize(
+    ("values", "first", "expected"),
+    [
+        ([1, 2, 3, 4], 1, [2, 3, 4]),
+        ([1, 2, 3, 4], 9, [2, 3, 4]),
+        ([1, 2, 3, 4], -1, [1, 2, 3]),
+        ([1], 0, [1, 0, 0]),
+    ],
+)
+def test_a_run_of_weights_stays_inside_its_array(values, first, expected):
+    k = Kernel("run", 1)
+    out, found = k.output("out", F64), np.zeros(3)
+    for place, value in enumerate(k.input("values", F64).run(k.scalar("first", I32), 3)):
+        out[place] = value
+    compile_kernel(k)(1, {"values": values, "first": first, "out": found})
+    assert found.tolist() == expected
