@@ -22,6 +22,7 @@ from ocdsl.model.rewrites import minimizing
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic, Span
 
+_COSTS = ("policy_cost", "route_costs", "sampled_objective")  # diagnostics that have the objective's sign
 _FINDINGS = ("breakdown", "infinite", "unbounded")  # statuses about the problem, not about the method
 
 
@@ -196,7 +197,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
 
 def _signed(figures: Mapping[str, Any], sign: int) -> dict[str, Any]:
     """With the costs among them in the user's sense."""
-    signed = {name: sign * value if name == "policy_cost" else value for name, value in figures.items()}
+    signed = {name: sign * value if name in _COSTS else value for name, value in figures.items()}
     if curves := figures.get("learning"):
         signed["learning"] = {**curves, **{name: sign * curves[name] for name in ("cost", "objective")}}
     return signed

@@ -17,6 +17,8 @@ def _meanings(search: Search) -> list[str]:
             "An exact target has no finite cost under noise. The objective is -λ log of the sum, over the "
             "targets, of the uncontrolled density there times exp(-cost/λ)."
         )
+    if search.guide and search.guide.router and search.guide.router.doubtful:
+        notes.append("The cost has many local minima, and few starts found the best. A better one may exist.")
     if Feature.RANDOM_START in features(search.model):
         notes.append("The start is random, so the control at the start is its mean over the starts.")
     return notes

@@ -31,7 +31,7 @@ def why_undefined(model: Model, setting: Setting, rollouts: Rollouts) -> str:
     point = {model.time.symbol: replay.times[finite], **unflatten(model.x, states[finite])}
     point |= {s: np.ones((finite.sum(), *s.shape)) for s in (*model.u, *model.w)}
     at, faults = model.at(point), []
-    for expr, span, time in _statements(model):
+    for expr, span, time in statements(model):
         rows = np.isnan(at(expr)).reshape(finite.sum(), -1).any(axis=1)
         if time is not None:
             rows &= np.flatnonzero(finite) == min(
@@ -41,11 +41,13 @@ def why_undefined(model: Model, setting: Setting, rollouts: Rollouts) -> str:
     if not faults:
         return "the state or the cost overflows"
     row, expr, statement = min(faults, key=lambda fault: fault[0])
-    span = model.locate(_source(expr, model.at({s: value[row] for s, value in point.items()})), statement)
+    span = model.locate(
+        source_of_nan(expr, model.at({s: value[row] for s, value in point.items()})), statement
+    )
     return f"'{model.source.excerpt(span)}' (line {span.line}) is undefined"
 
 
-def _statements(model: Model) -> list[tuple[Expr, Span, Expr | None]]:
+def statements(model: Model) -> list[tuple[Expr, Span, Expr | None]]:
     """What a path evaluates, with its place, and its time if it has only one."""
     found: list[tuple[Expr, Span, Expr | None]] = []
     for dynamics in (state.dynamics[0] for state in model.states):
@@ -57,7 +59,7 @@ def _statements(model: Model) -> list[tuple[Expr, Span, Expr | None]]:
     return found
 
 
-def _source(expr: Expr, at: Evaluator) -> Expr:
+def source_of_nan(expr: Expr, at: Evaluator) -> Expr:
     """The part of a NaN whose own arguments are numbers."""
     while True:
         args = expr.args

@@ -223,8 +223,12 @@ class Search:
         at = self.model.at({self.model.time.symbol: self.start, **unflatten(self.model.x, points)})
         if self.model.stop and at(self.model.stop.condition).all():
             return None
-        guide = Guide.found(self.setting, self.diffusion.terrain, points, first).adapted()
-        return guide if first.steps == self.grid.steps else guide.on(self.grid).adapted()
+        guide = Guide.found(self.setting, self.diffusion.terrain, points, first)
+        guide = guide if first.steps == self.grid.steps else guide.on(self.grid)
+        while not self.options.steps and self.fineness < 8 and guide.unresolved:
+            self.fineness, self.grid = 2 * self.fineness, self.grid.finer(2)
+            guide = guide.on(self.grid)
+        return guide.adapted()
 
     def _grid(self, steps: int | None) -> Grid:
         if self.model.time.discrete and self.model.endless:

@@ -47,7 +47,10 @@ class Mixture:
     def arguments(self, tracks: int, *, hinted: bool = False) -> dict[str, Any]:
         routes = len(self.shares) - 1
         sizes = {"routes": routes, "shifts": self.offsets[:1].size, "likelihoods": routes * tracks}
-        return vars(self) | sizes | {"hinted": hinted or self.pulls.any(), "shaped": self.spreads.size > 0}
+        tables = {
+            name: np.clip(table, -1e30, 1e30) for name, table in vars(self).items()
+        }  # float32 holds them
+        return tables | sizes | {"hinted": hinted or self.pulls.any(), "shaped": self.spreads.size > 0}
 
 
 UNGUIDED = Mixture(np.ones(1), *[np.empty(0)] * 6)

@@ -24,7 +24,7 @@ from ocdsl.model.flat import flatten, size
 _GOOD, _GAIN = 0.95, 0.03  # an effective fraction that needs no more work; a gain that is worth another round
 _UNGUIDED, _LEAST_SHARE, _NEGLIGIBLE = 0.05, 0.02, 1e-4
 _ROUNDS, _INTERVALS, _TRIAL_PATHS, _TRIAL_ENTRIES, _TRIAL_WORK = 30, 24, 3000, 2**23, 1e11
-_ENOUGH = 100
+_ENOUGH, _MOST_SEARCHED = 100, 1024  # effective paths; steps
 _FIRST_TRIAL_PATH = 2**48  # so that no trial path is also in the estimate
 
 
@@ -89,12 +89,32 @@ class Guide:
 
     def on(self, grid: Grid) -> Self:
         """The same guide on other steps, unless those favour other routes."""
+        guide = self
+        while (
+            guide.grid.paired and 3 * guide.grid.steps < grid.steps and guide.grid.steps < _MOST_SEARCHED / 2
+        ):
+            guide = guide._on(guide.grid.finer(2))
+        return guide._on(grid)
+
+    @property
+    def unresolved(self) -> bool:
+        """Whether steps twice as long give quite another least action."""
+        if not (self.router and self.routes and self.grid.paired) or self.router.terrain.stops:
+            return False
+        coarse = self.router.on(self.grid.times[::2]).carried(self.routes, self.grid.times)
+        least, other = (paths.figure("merit").min() for paths in (self.routes, coarse))
+        return not abs(least - other) < max(50, abs(least) / 10)
+
+    def _on(self, grid: Grid) -> Self:
         old, router, minima = self.grid.times, self.router and self.router.on(grid.times), self.minima
-        if router and self.minima:
+        if router and self.router and self.minima:
             minima = router.carried(self.minima, old)
             least, before = (paths.figure("merit").min() for paths in (minima, self.minima))
-            router.crowd = self.crowd
-            if not router.terrain.stops and not least < before + max(10, abs(before) / 20):
+            router.crowd, router.doubtful = self.crowd, self.router.doubtful
+            # Steps that change the least action much were too long to have shown which routes there are.
+            moved = least - before if grid.steps > _MOST_SEARCHED else abs(least - before)
+            again = router.doubtful and grid.steps <= _MOST_SEARCHED / 2
+            if not router.terrain.stops and (again or not moved < max(10, abs(before) / 50)):
                 return self.along(self.setting, self.starts, grid, router, router.search(minima))
             if not router.terrain.stops and (weighty(minima) & ~weighty(self.minima)).any():
                 return self.along(self.setting, self.starts, grid, router, distinct(minima))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocdsl.methods.sampling.guide.descent import Descent, Paths
+from ocdsl.methods.sampling.guide.pushes import scouting_pushes, varied_pushes
 from ocdsl.methods.sampling.guide.terrain import DURATION, FINISH, PULL, SETTINGS, SOFTNESS, Terrain
 from ocdsl.methods.sampling.process import clock
 from ocdsl.model.evaluate import Evaluator
@@ -18,7 +19,7 @@ _SOFTNESS, _FINISH, _PULL = (SETTINGS.index(setting) for setting in (SOFTNESS, F
 MOST_ROUTES, _WINDOW = 12, 20  # a route this much above the least action has no weight
 _ITERATIONS, _TIGHTENINGS, _SOFTEST = 150, 20, 0.5
 _SCOUTS, _SCOUTED_ENTRIES, _STARTS, _DESCENT_WORK = 2048, 2**22, 62, 3e8
-_REACH = 3000  # the longest push that is tried, in standard deviations
+_RUGGED, _EXPLORATIONS, _EXPLORED_STEPS = 6, 16, 4096
 _APART = 4  # squared standard deviations, at which paths drawn about one route seldom reach another
 _STRETCHES = 2 ** np.array([0, -1, 1, -1 / 3, 1 / 3, -1 / 9, 1 / 9])
 
@@ -41,6 +42,8 @@ class Router:
             self.params |= self._scales(self._descent())
         self.descend = self._descent()
         self.crowd = 0.0  # after a search, about how many minima are as good as the best
+        self.doubtful = False  # and whether a better one is likely to have been missed
+        self._rng = np.random.default_rng(len(times))
 
     def on(self, times: Array) -> "Router":
         return Router(self.terrain, self.params, self.start, times, self.threads)
@@ -53,6 +56,7 @@ class Router:
         """The best few minima, with those that are already `known`."""
         paths = sum(known, self.descend(self._starts(), _ITERATIONS, self.threads))
         self.crowd = _crowd(paths)
+        paths = paths if self.terrain.stops else self._explored(paths)
         paths = distinct(self.settled(distinct(paths, len(paths), paths.figure("merit"))))
         return distinct(self.timed(paths), 4 if self.terrain.stops and self.crowd <= 4 else MOST_ROUTES)
 
@@ -156,7 +160,7 @@ class Router:
     def _starts(self) -> Paths:
         """No push at all, the file's guess, and the best of many smooth pushes of each size and side."""
         steps, width = len(self.roots), len(self.start) + self.noises
-        groups = int(np.clip(_DESCENT_WORK / (steps * width**3), 6, _STARTS))
+        groups = self._groups
         each = int(np.clip(_SCOUTED_ENTRIES / (steps * width), groups, _SCOUTS)) // groups
         scouts = self.descend(self._scouts(groups, each), 0, self.threads)
         best = scouts.figure("merit").reshape(groups, each).argmin(axis=1)
@@ -169,24 +173,32 @@ class Router:
         return plain[:1] + scouts[np.arange(groups) * each + best]
 
     def _scouts(self, groups: int, each: int) -> Paths:
-        rng, count, elapsed = np.random.default_rng(0), groups * each, self.times - self.times[0]
-        finish = np.full(count, self.times[-1])
-        if self.terrain.stops:  # the first of each group have the same time, so that short ones are kept
-            steps = np.ceil(len(self.roots) ** rng.uniform(0.2, 1.2, groups)).clip(1, len(self.roots))
+        finish = np.full(groups * each, self.times[-1])
+        if self.terrain.stops:  # each group has one time, so that short ones are kept
+            steps = np.ceil(len(self.roots) ** self._rng.uniform(0.2, 1.2, groups)).clip(1, len(self.roots))
             finish = self.times[np.repeat(steps.astype(int), each)]
-        phases = (elapsed[1:] + elapsed[:-1]) / 2 / (finish - self.times[0])[:, None]
-        waves = np.cos(np.pi * phases[..., None] * np.arange(5)) * (phases < 1)[..., None]
-        mix = rng.standard_normal((count, 5, self.noises))
-        mix[:, 1:] *= rng.choice([0, 0.5, 2], (count, 1, 1)) / np.arange(1, 5)[:, None]
-        # Neighbouring groups push to opposite sides of a plane, so that neither side crowds the other out.
-        planes = np.repeat(rng.standard_normal(((groups + 1) // 2, self.noises)), 2 * each, axis=0)[:count]
-        sides = np.sign((mix[:, 0] * planes).sum(axis=1)) * np.repeat((-1.0) ** np.arange(groups), each)
-        offsets = waves @ mix * self.roots * sides[:, None, None]
-        levels = (np.arange(count) // (2 * each) + rng.random(count)) / (groups / 2)
-        lengths = 0.7 * _REACH**levels / np.linalg.norm(offsets, axis=(1, 2))
-        paths = self._paths(offsets * lengths[:, None, None])
+        paths = self._paths(scouting_pushes(self._rng, self.times, finish, self.noises, each))
         paths.settings[:, _FINISH] = finish
         return paths
+
+    def _explored(self, paths: Paths) -> Paths:
+        """Among many different minima, the best may have a small basin that is slow to descend."""
+        if _rises(paths).sum() < _RUGGED:
+            return paths
+        count = self._groups + 2
+        for _ in range(min(_EXPLORATIONS, _EXPLORED_STEPS // len(self.roots))):
+            parents = distinct(paths, 4, paths.figure("merit"))
+            offsets = varied_pushes(self._rng, self.times, parents.offsets[np.arange(count) % len(parents)])
+            paths += self.descend(self._paths(offsets), 4 * _ITERATIONS, self.threads)
+            paths = paths[np.argsort(paths.figure("merit"))[:count]]
+        self.doubtful = bool(_rises(paths)[:_RUGGED].any())
+        return paths
+
+    @property
+    def _groups(self) -> int:
+        return int(
+            np.clip(_DESCENT_WORK / (len(self.roots) * (len(self.start) + self.noises) ** 3), 6, _STARTS)
+        )
 
     def _stretched(self, paths: Paths) -> Paths:
         """Each route, slower and faster."""
@@ -233,6 +245,12 @@ def distinct(paths: Paths, most: int = MOST_ROUTES, ranks: Array | None = None) 
         limit *= 1.3
 
 
+def _rises(paths: Paths) -> NDArray[np.bool_]:
+    """In order of action, whether each minimum is clearly worse than the last."""
+    merits = np.sort(paths.figure("merit")[paths.figure("settled") == 1])
+    return np.asarray(np.diff(merits) > 1 + 1e-4 * abs(merits[1:]))
+
+
 def _crowd(paths: Paths) -> float:
     """Minima that only one start found suggest how many none did (Chao 1984)."""
     merit = paths.figure("merit")
@@ -252,6 +270,7 @@ def _runaway(paths: Paths) -> Array:
     return np.asarray(abs(paths.offsets).max(axis=(1, 2)) > 1e7)
 
 
+@np.errstate(invalid="ignore")
 def wrapped(differences: Array, periods: Array) -> Array:
     """The short way round, where a period is above 0."""
     return differences - periods * np.round(differences / np.where(periods > 0, periods, math.inf))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ocdsl.methods.sampling.faults import _source, _statements
+from ocdsl.methods.sampling.faults import source_of_nan, statements
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.model import Model
 from ocdsl.results.solution import SolveError
@@ -25,8 +25,8 @@ def _culprit(model: Model, plan: dict[Expr, Array]) -> str:
     finite = np.all([np.isfinite(plan[x]).reshape(steps, -1).all(axis=1) for x in model.x], axis=0)
     point = {s: values[finite] for s, values in plan.items()}
     point |= {w: np.ones((finite.sum(), *w.shape)) for w in model.w}
-    for expr, statement, _ in _statements(model):
+    for expr, statement, _ in statements(model):
         for row in np.argwhere(np.isnan(model.at(point)(expr)))[:1, 0]:
-            span = model.locate(_source(expr, model.at({s: v[row] for s, v in point.items()})), statement)
+            span = model.locate(source_of_nan(expr, model.at({s: v[row] for s, v in point.items()})), statement)
             return f"; '{model.source.excerpt(span)}' (line {span.line}) is undefined"
     return ""
