@@ -78,9 +78,8 @@ class _Walk:
         self.spacing = (lattice.upper - lattice.lower) / (points - ~lattice.periodic)
         self.ages = min(_MOST_AGES, math.ceil((options.steps or _STEPS) / 2))
         self.pairs = math.ceil((options.steps or _STEPS) / 2 / self.ages)
-        self.times = np.linspace(
-            *(float(model.value(t)) for t in (model.time.start, model.time.end)), self.ages + 1
-        )
+        first, last = (float(model.value(t)) for t in (model.time.start, model.time.end))
+        self.times = np.linspace(first, last, self.ages + 1)
         self.starts = starts(model, run.seed, _STARTS if Feature.RANDOM_START in features(model) else 1)
         self.undefined = 0
         # The weighted mean of the normals is the way that they move the state, times the slope of log ψ.
@@ -105,17 +104,17 @@ class _Walk:
         undefined = np.zeros(_LEGS)
         arguments = kernel.lowering.arguments(Evaluator(params), Evaluator({**params, **row})) | {
             **dict.fromkeys(("actions", "origins", "ended"), self.ages + 1),
-            **{
-                "ages": self.ages,
-                "bins": bins,
-                "pairs": self.pairs,
-                "doubled": doubled,
-                "seed": self.run.seed,
-            },
+            "ages": self.ages,
+            "bins": bins,
+            "pairs": self.pairs,
+            "doubled": doubled,
+            "seed": self.run.seed,
             "blocks": math.ceil(self.options.walk / (_LEGS * 2 * self.pairs)),
             "starts": np.resize(self.starts, (_LEGS, self.starts.shape[1])),
             "frame": np.column_stack([self.frame[0], 1 / self.spacing, self.shape, self.periodic]),
-            **{"visits": visits, "logs": logs, "undefined": undefined},
+            "visits": visits,
+            "logs": logs,
+            "undefined": undefined,
         }
         self._compiled(_LEGS // LANES, arguments, self.options.threads)
         self.undefined += int(undefined.sum())
@@ -144,7 +143,7 @@ class _Walk:
         t = np.zeros(len(self.starts))
         table = np.concatenate([log_psi[..., None], self.slopes(log_psi)], axis=-1)
         there = GridValue(t[:1], *self.frame, table[None]).interpolated(t, self.starts, 4)
-        return np.column_stack([there[:, 0], self.controls(self.starts, there[:, 1:])]).mean(axis=0)
+        return np.append(there[:, 0].mean(), self.controls(self.starts, there[:, 1:]).mean(axis=0))
 
     def policy(self, log_psi: Array) -> GridPolicy:
         x = self.frame[0] + self.spacing * np.moveaxis(np.indices(self.shape), 0, -1).reshape(
@@ -155,7 +154,7 @@ class _Walk:
         return GridPolicy(self.times, *self.frame, entries, np.array(1.0))
 
     def blurred(self, logs: Array) -> Array:
-        """A table of logarithms, as if its bins were wider: six times as much in the square of their width."""
+        """A table of logarithms, smoothed six times as much as its bins have smoothed it."""
         for axis, periodic in enumerate(self.periodic):
             places = np.arange(self.shape[axis])
             sides = (

@@ -152,11 +152,11 @@ def _substituted(model: Model, replacements: Mapping[Expr, Expr]) -> Model:
     def walk(part: Any) -> Any:
         if isinstance(part, Expr):
             return substitute(part, replacements)
-        if isinstance(part, Span | type):
+        if isinstance(part, Span):
             return part
         if isinstance(part, tuple):
             return tuple(map(walk, part))
-        if not is_dataclass(part):
+        if not is_dataclass(part) or isinstance(part, type):
             return part
         return replace(part, **{name: walk(value) for name, value in vars(part).items()})
 
