@@ -1,5 +1,7 @@
 """`smoother` beside the `particles` package, on 100 observations: `python benchmarks/smoother.py`.
 
+`particles` pins NumPy 1 but runs on 2: `pip install scikit-learn`, then `pip install --no-deps particles`.
+
 Both are held against the forward and backward recursions on a fine grid. Errors fall as the root of the work,
 so the last column is the ratio of time × squared error: how much sooner ocdsl reaches the same error.
 """

@@ -26,6 +26,7 @@ AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (HJB, 2),
     (PATH_INTEGRAL, math.inf),
     (HJB, math.inf),
+    (PICE, math.inf),  # only schedules get this far
     (MPPI, math.inf),
     (SMOOTHER, math.inf),
 )

@@ -1,9 +1,10 @@
 """A policy as an expression graph. NumPy evaluates it, kernels inline it, and it is saved as plain data."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import REDUCTIONS, Array, Expr, node, postorder
 from ocdsl.model.flat import flatten, unflatten
-from ocdsl.model.graph import ONE, ZERO, apply, const, get, index, substitute_all, symbol, table, where
+from ocdsl.model.graph import ONE, ZERO, apply, const, get, index, substitute_all, symbol, where
 from ocdsl.results.solution import StateFunction
 
 _BATCH = 2**22  # entries of the widest expression, over the points that are evaluated together
@@ -72,28 +73,32 @@ class Formula(StateFunction):
 
     @cached_property
     def _graph(self) -> tuple[list[Expr], list[Expr], dict[Expr, Array]]:
-        built: list[Expr] = []
-        params: dict[Expr, Array] = {}
-        for op, args, data, lengths in self.nodes:
-            shape = tuple(lengths)
-            if op == "symbol":
-                kind: Any = (
-                    "param" if data is not None else "time" if len(built) == self.inputs[0] else "state"
-                )
-                built.append(symbol(f"policy {len(built)}", kind, shape))
-                params |= {} if data is None else {built[-1]: self.values[data]}
-            elif op == "table":
-                built.append(table(self.values[data]))
-            elif op == "const":
-                built.append(const(float.fromhex(data) if "x" in data or "n" in data else Fraction(data)))
-            elif op == "index":
-                built.append(index(*data))
-            else:
-                if op == "tabulate" or op in REDUCTIONS:
-                    data = tuple(built[i] for i in data) if op == "tabulate" else built[data[0]]
-                data = shape if op == "stack" else tuple(data) if op == "interp" else data
-                built.append(node(op, tuple(built[arg] for arg in args), data, shape))
+        built, places = _built(json.dumps(self.nodes), self.inputs[0])
+        params = {name: self.values[place] for name, place in places.items()}
         return [built[k] for k in self.inputs], [built[k] for k in self.outputs], params
+
+
+@lru_cache(maxsize=8)  # formulas of one shape share a graph, and so the kernels that were built from it
+def _built(nodes: str, time: int) -> tuple[list[Expr], dict[Expr, int]]:
+    """Each node, and where the value of each param is. A table becomes a param too."""
+    built: list[Expr] = []
+    places: dict[Expr, int] = {}
+    for op, args, data, lengths in json.loads(nodes):
+        shape = tuple(lengths)
+        if op in ("symbol", "table"):
+            kind: Any = "param" if data is not None else "time" if len(built) == time else "state"
+            built.append(symbol(f"policy {len(built)}", kind, shape))
+            places |= {} if data is None else {built[-1]: data}
+        elif op == "const":
+            built.append(const(float.fromhex(data) if "x" in data or "n" in data else Fraction(data)))
+        elif op == "index":
+            built.append(index(*data))
+        else:
+            if op == "tabulate" or op in REDUCTIONS:
+                data = tuple(built[i] for i in data) if op == "tabulate" else built[data[0]]
+            data = shape if op == "stack" else tuple(data) if op == "interp" else data
+            built.append(node(op, tuple(built[arg] for arg in args), data, shape))
+    return built, places
 
 
 def panel(time: Expr, edges: Expr) -> Expr:

@@ -97,8 +97,10 @@ def test_a_far_reward_is_found_by_the_grid_and_never_hidden_by_the_sampler():
     exact = 0.025 * (np.logaddexp.reduce(exponents) + np.log(1e-4 / np.sqrt(0.1 * np.pi)))
     solution = problem.solve("hjb")
     assert abs(solution.objective - exact) <= solution.error < 0.01
+    guided = problem.solve("path_integral", seed=1)
+    assert abs(guided.objective - exact) <= 3 * guided.error < 0.01
     with pytest.raises(ocdsl.SolveError, match="a constant control does better"):
-        problem.solve("path_integral", seed=1, samples=100_000)
+        problem.solve("path_integral", seed=1, samples=100_000, guide="none")
 
 
 def test_an_objective_of_zero_is_an_answer():

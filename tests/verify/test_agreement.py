@@ -36,7 +36,7 @@ def confirmed_by(text, *methods):
     verification = ocdsl.parse(text).verify(seed=1, budget=600)
     assert verification.confirmed, str(verification)
     assert all(verification[method].solution for method in methods), str(verification)
-    assert all(result.figure == "optimum" for result in verification.results)
+    assert all(verification[method].figure == "optimum" for method in methods)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -18,7 +18,9 @@ def _meanings(search: Search) -> list[str]:
             "targets, of the uncontrolled density there times exp(-cost/λ)."
         )
     if search.guide and search.guide.router and search.guide.router.doubtful:
-        notes.append("The cost has many local minima, and few starts found the best. A better one may exist.")
+        notes.append(
+            "The cost has many local minima. This is the best that many starts found; a better one may exist."
+        )
     if Feature.RANDOM_START in features(search.model):
         notes.append("The start is random, so the control at the start is its mean over the starts.")
     return notes

@@ -35,7 +35,7 @@ def fit(model: Model) -> Loop:
         raise Unfit(model.controls[0].span, f"the control '{model.controls[0].name}' is to be chosen")
     if model.objective is None:
         raise Unfit(model.time.span, Feature.NO_OBJECTIVE.value)
-    loop = closed(model, None)
+    loop = closed(model)
     for constraint in (c for c in model.constraints if model.source.excerpt(c.span) in loop.targets):
         raise Unfit(constraint.span, "no control is there to steer the paths to an exact target")
     return loop

@@ -77,7 +77,9 @@ class Opening:
 
         a, b = (model.value(argument)[..., None] for argument in law.arguments)
         quantiles = symbol(f"quantiles {state.name}", "param", (*state.shape, _CELLS + 1))
-        self.params[quantiles] = betaincinv(a, b, ndtr(np.linspace(-_REACH, _REACH, _CELLS + 1)))
+        self.params[quantiles] = np.asarray(
+            betaincinv(a, b, ndtr(np.linspace(-_REACH, _REACH, _CELLS + 1))), float
+        )
         over = indices(state.shape)
         place = 1 + (get(normals, *over) + _REACH) * (_CELLS / (2 * _REACH))
         cell = apply("floor", place)

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from ocdsl.methods.simulation.kernel import KEPT, LoopKernel
 from ocdsl.methods.simulation.loop import Loop
 from ocdsl.methods.simulation.scenario import LAST, SETTLED
 from ocdsl.model.evaluate import Evaluator
-from ocdsl.model.expr import Array
+from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size
-from ocdsl_codegen import F64, Type, compile_kernel, share
+from ocdsl_codegen import F64, Compiled, Type, compile_kernel, share
 
 Decide = Callable[[float, Array], Array]  # from a time and (paths, states), to (paths, controls)
 
@@ -62,12 +62,26 @@ def _shown(entries: int) -> int:
     return min(_MOST_SHOWN, _MOST_KEPT // max(entries, 1))
 
 
-class Engine:
-    """A loop, compiled."""
+@lru_cache(maxsize=8)
+def _compiled(loop: Loop, real: Type) -> tuple[LoopKernel, Compiled]:
+    built = LoopKernel(loop, real)
+    return built, compile_kernel(built.kernel)
 
-    def __init__(self, loop: Loop, seed: int, threads: int | None = None, real: Type = F64) -> None:
-        self.loop, self.seed, self.threads, self.built = loop, seed, threads, LoopKernel(loop, real)
-        self.compiled = compile_kernel(self.built.kernel)
+
+class Engine:
+    """A loop, compiled. `tables` are the params of its law."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        seed: int,
+        threads: int | None = None,
+        real: Type = F64,
+        tables: Mapping[Expr, Array] | None = None,
+    ) -> None:
+        self.loop, self.seed, self.threads = loop, seed, threads
+        self.built, self.compiled = _compiled(loop, real)
+        self.params = {**(tables or {}), **loop.plant.params}
         self.step_work = self.built.step_work + _NORMAL_WORK * self.built.noises + 10
         self.start = float(loop.model.value(loop.model.time.start))
 
@@ -99,7 +113,7 @@ class Batches:
         self._entries = len(self.times) * built.features
         self.work = engine.step_work * (len(self._times) - 1) + _RECORD_WORK * self._entries
         end = self._times[-1]
-        params = {**engine.loop.params, SETTLED: engine.settled(end), LAST: end}
+        params = {**engine.params, SETTLED: engine.settled(end), LAST: end}
         params[TINY] = np.sqrt(np.finfo(built.real).eps)
         rows = clock(built.process.time, self._times[:-1], self._times[1:])
         self._kernel = engine.compiled.given(

@@ -81,7 +81,7 @@ def sampled(
     batch: int = _BATCH,
 ) -> Simulation:
     """For a policy that only Python can evaluate."""
-    engine = Engine(closed(model, ([held(model)], {})), seed)
+    engine = Engine(closed(model, (held(model),)), seed)
     length = duration or first_duration(model)
     end = engine.start + length if model.endless else float(model.value(model.time.end))
     if length / (1 if model.time.discrete else period) > MOST_STEPS:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ocdsl.methods.sampling.walls import Point, Stages, confined
 from ocdsl.methods.simulation.objective import Terms
 from ocdsl.methods.simulation.scenario import SLACK, scenario
 from ocdsl.model.arrays import broadcast, entries
-from ocdsl.model.expr import Array, Expr
+from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
 from ocdsl.model.graph import (
     ONE,
@@ -31,8 +32,6 @@ from ocdsl.model.graph import (
 from ocdsl.model.model import Distribution, Model
 from ocdsl.model.rewrites import minimizing
 from ocdsl.results.formulas import position
-
-Law = tuple[Sequence[Expr], Mapping[Expr, Array]]  # expressions that join to the flat control; their params
 
 _BEYOND = (Feature.VARIABLE, Feature.FINITE_VARIABLE, Feature.FREE_START, Feature.OBSERVATIONS)
 _NUDGE = Fraction(1, 10**4)  # of a step: a switch at either end is seen from inside
@@ -54,7 +53,6 @@ class Loop:
     starts: Mapping[Expr, Expr]  # of the states
     start_normals: Sequence[Expr]
     prelude: Sequence[Point]  # computed in turn before each step; the first gives the controls
-    params: Mapping[Expr, Array]
 
     @property
     def model(self) -> Model:
@@ -70,12 +68,13 @@ def held(model: Model) -> Expr:
     return symbol("held control", "auxiliary", (size(model.u),))
 
 
-def closed(model: Model, law: Law | None) -> Loop:
-    """With no law, each control is as near zero as it may be. Raises Unfit for what it cannot run."""
+@lru_cache(maxsize=8)
+def closed(model: Model, law: tuple[Expr, ...] = ()) -> Loop:
+    """`law` joins to the flat control. With none, each is as near zero as it may be. Raises Unfit."""
     sign = -1 if model.objective and model.objective.maximize else 1
     admit(model, *(feature for feature in Feature if feature not in _BEYOND))
     model, targets = scenario(minimizing(model))
-    controls, terms = _controls(model, law[0] if law else []), Terms(model)
+    controls, terms = _controls(model, law), Terms(model)
     smooth = not (model.time.discrete or active_noises(model))
     stages, prelude = _runge_kutta(model, controls) if smooth else ((), [])
     elapsed = summed(model, ONE) if model.stop else ZERO
@@ -89,8 +88,7 @@ def closed(model: Model, law: Law | None) -> Loop:
             start = drawn(model, start, normals[-1])
         assert start is not None
         starts[state.symbol] = confined(state, broadcast(start, state.shape))
-    params = {**(law[1] if law else {}), **built.params}
-    return Loop(built, terms, list(targets), sign, starts, normals, [controls, *prelude], params)
+    return Loop(built, terms, list(targets), sign, starts, normals, [controls, *prelude])
 
 
 def _controls(model: Model, parts: Sequence[Expr]) -> Point:

@@ -51,8 +51,8 @@ def simulate(
     if policy and not law:
         period = 1 if model.time.discrete else (duration or first_duration(model)) / (steps or _HELD_STEPS)
         return sampled(model, policy, runs, seed, duration, period, progress)
-    loop = closed(model, law)
-    engine, runs = Engine(loop, seed, threads), runs if loop.random else 1
+    loop = closed(model, tuple(law[0]) if law else ())
+    engine, runs = Engine(loop, seed, threads, tables=law[1] if law else None), runs if loop.random else 1
     covered = _covered(model, policy, engine.start, duration)
 
     def goal(pilot: Estimate) -> float:

@@ -17,7 +17,7 @@ def scouting_pushes(rng: np.random.Generator, times: Array, finish: Array, noise
     planes = np.repeat(rng.standard_normal((pairs, noises)), 2 * each, axis=0)[:count]
     sides = np.sign((mix[:, 0] * planes).sum(axis=1)) * (-1.0) ** (np.arange(count) // each)
     levels = (np.arange(count) // (2 * each) + rng.random(count)) / pairs
-    return _waves(times, finish, mix) * (0.7 * _REACH**levels * sides)[:, None, None]
+    return np.asarray(_waves(times, finish, mix) * (0.7 * _REACH**levels * sides)[:, None, None])
 
 
 def varied_pushes(rng: np.random.Generator, times: Array, parents: Array) -> Array:
@@ -27,7 +27,7 @@ def varied_pushes(rng: np.random.Generator, times: Array, parents: Array) -> Arr
         rng.standard_normal((count, 24, noises))
         * (np.arange(24) < rng.choice([3, 4, 6, 12, 24], (count, 1)))[..., None]
     )
-    finish = times[0] + (times[-1] - times[0]) * rng.uniform(0.3, 2, count).clip(max=1)
+    finish = times[0] + (times[-1] - times[0]) * np.minimum(rng.uniform(0.3, 2, count), 1)
     lengths = np.linalg.norm(parents, axis=(1, 2)).clip(1) * 2 ** rng.uniform(-2, 0.4, count)
     kept = np.arange(steps) < rng.uniform(-1.5, 0.5, (count, 1)) * steps
     return np.where(kept[..., None], parents, _waves(times, finish, mix) * lengths[:, None, None])

@@ -42,7 +42,7 @@ class Router:
             self.params |= self._scales(self._descent())
         self.descend = self._descent()
         self.crowd = 0.0  # after a search, about how many minima are as good as the best
-        self.doubtful = False  # and whether a better one is likely to have been missed
+        self.doubtful = False  # and whether there are so many others that a better one may be missed
         self._rng = np.random.default_rng(len(times))
 
     def on(self, times: Array) -> "Router":
@@ -183,16 +183,27 @@ class Router:
 
     def _explored(self, paths: Paths) -> Paths:
         """Among many different minima, the best may have a small basin that is slow to descend."""
-        if _rises(paths).sum() < _RUGGED:
+        self.doubtful = bool(_rises(paths).sum() >= _RUGGED)
+        if not self.doubtful:
             return paths
         count = self._groups + 2
         for _ in range(min(_EXPLORATIONS, _EXPLORED_STEPS // len(self.roots))):
             parents = distinct(paths, 4, paths.figure("merit"))
-            offsets = varied_pushes(self._rng, self.times, parents.offsets[np.arange(count) % len(parents)])
-            paths += self.descend(self._paths(offsets), 4 * _ITERATIONS, self.threads)
+            parents = parents[np.arange(count // 2) % len(parents)]
+            fresh = self._with_gains(self._paths(varied_pushes(self._rng, self.times, parents.offsets)))
+            paths += self.descend(fresh + self._hastened(parents), 4 * _ITERATIONS, self.threads)
             paths = paths[np.argsort(paths.figure("merit"))[:count]]
-        self.doubtful = bool(_rises(paths)[:_RUGGED].any())
         return paths
+
+    def _hastened(self, paths: Paths) -> Paths:
+        """Each with its beginning cut off, and its feedback left to catch up: a swing fewer, say."""
+        rows, steps = np.arange(len(paths))[:, None], len(self.roots)
+        later = np.minimum(np.arange(steps + 1) + self._rng.integers(0, steps // 2 + 1, rows.shape), steps)
+        centres, laws = paths.centres[rows, later], np.minimum(later[:, :-1], steps - 1)
+        centres[:, 0] = self.start
+        return replace(
+            paths, centres=centres, offsets=paths.offsets[rows, laws], gains=paths.gains[rows, laws]
+        )
 
     @property
     def _groups(self) -> int:

@@ -27,6 +27,8 @@ def _culprit(model: Model, plan: dict[Expr, Array]) -> str:
     point |= {w: np.ones((finite.sum(), *w.shape)) for w in model.w}
     for expr, statement, _ in statements(model):
         for row in np.argwhere(np.isnan(model.at(point)(expr)))[:1, 0]:
-            span = model.locate(source_of_nan(expr, model.at({s: v[row] for s, v in point.items()})), statement)
+            span = model.locate(
+                source_of_nan(expr, model.at({s: v[row] for s, v in point.items()})), statement
+            )
             return f"; '{model.source.excerpt(span)}' (line {span.line}) is undefined"
     return ""
