@@ -23,7 +23,7 @@ MODELS = {
         "state x ~ normal(-1, 0.3/sqrt(1 - 0.95^2))\nnoise w ~ normal(0, 0.3)\n"
         "next(x) = -1 + 0.95*(x + 1) + w\nobserve ys ~ normal(0, exp(x/2)) at times",
         np.linspace(-7, 5, 601),
-        (ssm.Bootstrap, ssm.GuidedPF, ssm.AuxiliaryPF),
+        (ssm.Bootstrap, ssm.GuidedPF),
     ),
     "growth model": (
         ssm.Gordon_etal(),
@@ -92,7 +92,9 @@ def main():
         print(f"| {name} | ocdsl | {own[0]:.2f} | {own[1]:.2g} | {own[2]:.2g} | |")
         for kind in kinds:
             other = measured(peer(model, ys, kind, 30_000), truth)
-            ratios = " and ".join(f"{other[0] * other[k] ** 2 / (own[0] * own[k] ** 2):.2g}×" for k in (1, 2))
+            ratios = " and ".join(
+                f"{other[0] * other[k] ** 2 / (own[0] * own[k] ** 2):,.1f}×" for k in (1, 2)
+            )
             print(f"| | `{kind.__name__}` | {other[0]:.2f} | {other[1]:.2g} | {other[2]:.2g} | {ratios} |")
 
 

@@ -4,6 +4,7 @@ Where the guide leaves the weights uneven, as when each observation has two read
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from ocdsl.methods.sampling.checks import checked, finished, prepared
 from ocdsl.methods.sampling.evidence import Evidence, posterior
 from ocdsl.methods.sampling.grid import Grid
 from ocdsl.methods.sampling.guide.adaptation import effective
+from ocdsl.methods.sampling.guide.guide import Guide
 from ocdsl.methods.sampling.resampling import ISLANDS, Islands, most_particles, resample
 from ocdsl.methods.sampling.samplers import recorded, starts
 from ocdsl.methods.sampling.search import Search
@@ -29,18 +31,31 @@ _FIRST_PARTICLES, _FEWEST_ISLANDS = 1024, 8  # the latter effective
 def solve(model: Model, options: SmootherOptions, run: Run) -> Solution:
     built = posterior(model)
     shared = Options(**{name: value for name, value in vars(options).items() if name != "resample"})
-    search = prepared(built, replace(shared, guide=None) if options.resample else shared, run)
-    trial = search.guide.trial if search.guide else None
-    uneven = trial is not None and effective(trial.weights) < _UNEVEN * len(trial.weights)
-    if options.resample or (options.resample is None and uneven and not model.endless):
-        try:
-            return _resampled(built, search)
-        except SolveError:
-            if options.resample:
-                raise
+    plain = prepared(built, replace(shared, guide=None), run)
+    if options.resample:
+        return _resampled(built, plain)
+    free = options.resample is None and not model.endless
+    search = None if free and options.guide and _is_hopeless(plain) else prepared(built, shared, run)
+    if free and (search is None or _is_uneven(search.guide, _UNEVEN)):
+        with suppress(SolveError):
+            return _resampled(built, plain)
+    search = search or prepared(built, shared, run)
     solution = checked(finished(search))
     errors = {name: sd.max(axis=0) / math.sqrt(search.estimate.ess) for name, sd in solution.sd.items()}
     return replace(solution, diagnostics={**solution.diagnostics, "trajectory_error": errors})
+
+
+def _is_hopeless(search: Search) -> bool:
+    """At a glance: a long search of a posterior with countless modes would be wasted."""
+    terrain, start = search.diffusion.terrain, starts(search.model, 0, 1)
+    glance = Guide.found(search.setting, terrain, start, search.first_grid, thorough=False)
+    return _is_uneven(glance.tried(), _UNEVEN / 10)
+
+
+def _is_uneven(guide: Guide | None, fraction: float) -> bool:
+    return bool(
+        guide and guide.trial and effective(guide.trial.weights) < fraction * len(guide.trial.weights)
+    )
 
 
 def _resampled(built: Evidence, search: Search) -> Solution:
@@ -70,10 +85,11 @@ def _resampled(built: Evidence, search: Search) -> Solution:
             break
         if coarse and not options.steps and bias > 2 * math.hypot(fine.standard_error, coarse.standard_error):
             coarse, grid = fine, grid.finer(2)
-        elif options.samples or 3 * count > most:
+        elif options.samples or 2 * count > most:
             break
         else:
-            count *= 3
+            wanted = np.nan_to_num(((fine.standard_error * (2 if coarse else 1)) / (0.8 * goal)) ** 2, nan=4)
+            count = min(int(count * np.clip(min(wanted, search.budget / fine.work), 2, 16)), most)
             coarse = coarse and sampled(replace(grid, pairs=grid.pairs // 2), count)
         fine = sampled(grid, count)
     if not (fine.action < 1e200 and (fine.weights**2).sum() * _FEWEST_ISLANDS <= 1):

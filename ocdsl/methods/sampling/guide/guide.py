@@ -61,13 +61,15 @@ class Guide:
     trial: Trial | None = None  # the last, which was drawn with these laws
 
     @classmethod
-    def found(cls, setting: Setting, terrain: Terrain, starts: Array, grid: Grid) -> Self:
+    def found(
+        cls, setting: Setting, terrain: Terrain, starts: Array, grid: Grid, *, thorough: bool = True
+    ) -> Self:
         """The routes from the middle of the starts, not yet adapted. Raises Unbounded."""
         router = routes = None
         if size([*terrain.states, *terrain.normals]) <= MOST_FED_BACK:
             setting.run.progress("finding routes", 0, None)
             router = Router(terrain, setting.params, np.median(starts, axis=0), grid.times, setting.threads)
-            routes = router.search()
+            routes = router.search(thorough=thorough)
         return cls.along(setting, starts, grid, router, routes)
 
     @classmethod

@@ -52,11 +52,11 @@ class Router:
         """The path with no noise."""
         return self._with_gains(self.descend(self._paths(np.zeros((1, len(self.roots), self.noises))), 0))
 
-    def search(self, *known: Paths) -> Paths:
+    def search(self, *known: Paths, thorough: bool = True) -> Paths:
         """The best few minima, with those that are already `known`."""
         paths = sum(known, self.descend(self._starts(), _ITERATIONS, self.threads))
         self.crowd = _crowd(paths)
-        paths = paths if self.terrain.stops else self._explored(paths)
+        paths = self._explored(paths) if thorough and not self.terrain.stops else paths
         paths = distinct(self.settled(distinct(paths, len(paths), paths.figure("merit"))))
         return distinct(self.timed(paths), 4 if self.terrain.stops and self.crowd <= 4 else MOST_ROUTES)
 
