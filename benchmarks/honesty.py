@@ -1,7 +1,6 @@
 """Whether the samplers' errors are honest, over 100 seeds: `python benchmarks/honesty.py`."""
 
 import math
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +19,17 @@ CASES = [  # the file, its params, the method, and the exact objective and contr
 
 
 def main():
-    print("| Problem | Within 2 errors | Median error / true error | The same for the control | Seconds |")
-    print("|---|---|---|---|---|")
+    print("| Problem | Within 2 errors | Median error / true error | The same for the control |")
+    print("|---|---|---|---|")
     for name, params, method, objective, control in CASES:
-        problem, began = ocdsl.load(PROBLEMS / f"{name}.oc", **params), time.perf_counter()
+        problem = ocdsl.load(PROBLEMS / f"{name}.oc", **params)
         runs = [problem.solve(method, seed=seed) for seed in range(100)]
-        seconds = (time.perf_counter() - began) / len(runs)
         count, ratio = _honesty([s.objective - objective for s in runs], [s.error for s in runs])
         of_control = ""
         if control:
             misses, errors = [s.control["u"] - control for s in runs], [s.control_error["u"] for s in runs]
             of_control = "{} and {:.1f}".format(*_honesty(misses, errors))
-        print(f"| `{name}` | {count} | {ratio:.1f} | {of_control} | {seconds:.2f} |", flush=True)
+        print(f"| `{name}` | {count} | {ratio:.1f} | {of_control} |", flush=True)
     problem = ocdsl.load(PROBLEMS / "log_state.oc")
     for steps in (100, 1000, 10_000):
         error = problem.solve(seed=1, samples=20_000, steps=steps).control_error["u"]

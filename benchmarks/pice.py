@@ -56,7 +56,7 @@ def row(name, policy, steps, count, published):
 
 def acrobot():
     problem = ocdsl.load(PROBLEMS / "acrobot.oc")
-    for options in ({}, {"iterations": 2000}):
+    for options in ({}, {"iterations": 500}):
         began = time.perf_counter()
         solution = problem.solve(seed=1, **options)
         seconds, figures = time.perf_counter() - began, solution.diagnostics
