@@ -4,13 +4,13 @@ import hashlib
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache as memoised
 from types import ModuleType
 from typing import Any
 
 from ocdsl_codegen import cache
-from ocdsl_codegen.kernel import Kernel
+from ocdsl_codegen.kernel import Argument, Kernel
 from ocdsl_codegen.launch import Compiled
 from ocdsl_codegen.targets.numba import print_numba
 from ocdsl_codegen.values import Type
@@ -39,29 +39,33 @@ def vector_lanes(type: Type) -> int:
 
 def compile_kernel(kernel: Kernel) -> Compiled:
     """The kernel, ready to launch. It is compiled only if neither this process nor the disk has it."""
-    key, source = _source(kernel)
+    return compile_source(kernel.name, print_numba(kernel, _SYMBOL), kernel.arguments, kernel.lanes)
+
+
+def compile_source(name: str, printed: str, arguments: Sequence[Argument], lanes: int) -> Compiled:
+    """From what was printed for a kernel, here or on another machine."""
+    key, source = _keyed(name, printed)
     with _lock:
         if key not in _loaded:
-            _loaded[key] = _load(key, source) or _compile(key, source, kernel.name)
+            _loaded[key] = _load(key, source) or _compile(key, source, name)
     entry: Callable[..., bool] = _loaded[key].entry_point
-    return Compiled(kernel.arguments, kernel.lanes, entry)
+    return Compiled(arguments, lanes, entry, printed)
 
 
 def assembly(kernel: Kernel) -> str:
     """The kernel's machine code as text."""
-    return str(_jit(*_source(kernel)).library.get_asm_str())
+    return str(_jit(*_keyed(kernel.name, print_numba(kernel, _SYMBOL))).library.get_asm_str())
 
 
-def _source(kernel: Kernel) -> tuple[str, str]:
+def _keyed(name: str, source: str) -> tuple[str, str]:
     """A name that covers all that the machine code depends on, and the module's source."""
     import llvmlite
     import numba
     import numpy
 
-    source = print_numba(kernel, _SYMBOL)
     versions = (sys.version, numba.__version__, llvmlite.__version__, numpy.__version__)
     digest = hashlib.sha256(repr((source, versions, _processor(), numba.config.OPT)).encode()).hexdigest()
-    key = f"{kernel.name}_{digest[:32]}"
+    key = f"{name}_{digest[:32]}"
     return key, source.replace(f"@{_SYMBOL}(", f"@{key}(").replace(f'"{_SYMBOL}"', f'"{key}"')
 
 

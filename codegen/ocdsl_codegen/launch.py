@@ -4,8 +4,9 @@ import copy
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -43,11 +44,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+Crew = Callable[["Compiled", int, list[Any], list[int]], None]
+crew: ContextVar[Crew | None] = ContextVar("crew", default=None)
+"""Other machines, if any. A crew gets the tasks, every argument, and the places of the outputs to fill."""
+
+
 class Compiled:
     """A kernel's machine code. Several threads may launch it at once."""
 
-    def __init__(self, arguments: Sequence[Argument], lanes: int, entry: Callable[..., bool]) -> None:
-        self._arguments, self._lanes, self._entry = arguments, lanes, entry
+    def __init__(
+        self, arguments: Sequence[Argument], lanes: int, entry: Callable[..., bool], source: str
+    ) -> None:
+        self.arguments, self.lanes, self._entry, self.source = arguments, lanes, entry, source
         self._bound: list[Any] = [None] * len(arguments)
         self._open = list(enumerate(arguments))
         self._scratch = [place for place, argument in enumerate(arguments) if argument.kind == "scratch"]
@@ -64,12 +72,20 @@ class Compiled:
                 fixed._open.append((place, argument))
         return fixed
 
-    def __call__(self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None) -> None:
-        """Runs tasks 0 to `tasks` - 1, which fill the outputs among `arguments`."""
+    def __call__(
+        self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None, rows: Collection[str] = ()
+    ) -> None:
+        """Runs tasks 0 to `tasks` - 1, which fill the outputs among `arguments`.
+
+        If the only outputs that matter have one row a task, naming them in `rows` lets a crew do the work.
+        """
         bound = self._bound.copy()
         for place, argument in self._open:
             bound[place] = argument.bind(arguments)
-        self._launch(tasks, bound, threads)
+        if rows and tasks > 1 and (others := crew.get()):
+            others(self, tasks, bound, [place for place, a in enumerate(self.arguments) if a.name in rows])
+        else:
+            self.launch(tasks, bound, threads)
 
     def prepared(
         self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None
@@ -77,10 +93,10 @@ class Compiled:
         """A launch to repeat, by one thread at a time. It sees changes made in place to its arrays."""
         bound = self.given(arguments)._bound
         if tasks > 1:
-            return lambda: self._launch(tasks, bound, threads)
+            return lambda: self.launch(tasks, bound, threads)
         queue, entry = np.zeros(1, np.int64), self._entry
         for place in self._scratch:
-            bound[place] = _aligned(bound[place] * self._lanes, self._arguments[place].type)
+            bound[place] = _aligned(bound[place] * self.lanes, self.arguments[place].type)
         ready = (queue, 1, True, *bound)
 
         def launch() -> None:
@@ -89,8 +105,8 @@ class Compiled:
 
         return launch
 
-    def _launch(self, tasks: int, bound: list[Any], threads: int | None) -> None:
-        queue = np.zeros(1, np.int64)
+    def launch(self, tasks: int, bound: list[Any], threads: int | None, first: int = 0) -> None:
+        queue = np.full(1, first, np.int64)
         if tasks == 1:
             self._work(queue, tasks, True, bound)
             return
@@ -109,7 +125,7 @@ class Compiled:
     def _work(self, queue: NDArray[np.int64], tasks: int, once: bool, bound: list[Any]) -> None:
         arguments = bound.copy()
         for place in self._scratch:
-            arguments[place] = self._memory(place, bound[place] * self._lanes)
+            arguments[place] = self._memory(place, bound[place] * self.lanes)
         while self._entry(queue, tasks, once, *arguments):
             pass
 
@@ -117,7 +133,7 @@ class Compiled:
         """This thread's scratch, kept from one launch to the next."""
         kept: dict[Any, NDArray[Any]] = self._workspace.__dict__
         if place not in kept or len(kept[place]) != size:
-            kept[place] = _aligned(size, self._arguments[place].type)
+            kept[place] = _aligned(size, self.arguments[place].type)
         return kept[place]
 
 

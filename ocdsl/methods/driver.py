@@ -141,7 +141,10 @@ def choose(model: Model, name: str | None, failed: Sequence[Verdict] = ()) -> tu
         if size(model.x) > most or any(earlier.method == method.name for earlier in refused):
             continue
         if (found := verdict(model, method)).applies:
-            passed_over = "".join(f"; {v.method}: {str(v).removeprefix('no: ')}" for v in refused)
+            reasons: dict[str, list[str]] = {}
+            for v in refused:
+                reasons.setdefault(str(v).removeprefix("no: "), []).append(v.method)
+            passed_over = "".join(f"; {', '.join(names)}: {reason}" for reason, names in reasons.items())
             return method, f"the first that fits, for {method.summary}{passed_over}"
         refused.append(found)
     raise no_method(model, refused)

@@ -74,7 +74,7 @@ def test_the_evaluator_and_c_take_the_whole_kernel(monkeypatch):
     compiled = sampled.prepare(START[None], 0, 50)(1, 1)
     kernel = RolloutKernel(diffusion(ocdsl.parse(text).model).process, F64).kernel
     monkeypatch.setattr(
-        Compiled, "given", lambda _, given: lambda tasks, rest, threads: evaluate(kernel, tasks, given | rest)
+        Compiled, "given", lambda _, given: lambda tasks, rest, *_: evaluate(kernel, tasks, given | rest)
     )
     assert sampled.prepare(START[None], 0, 50)(1, 1).rows == pytest.approx(compiled.rows, rel=1e-9)
     if shutil.which("gcc"):

@@ -19,7 +19,7 @@ from ocdsl.model.arrays import row
 from ocdsl.model.expr import Array, Expr, node
 from ocdsl.model.flat import flatten
 from ocdsl.model.functionals import Cost, split
-from ocdsl.model.graph import INF, ZERO, apply, get, indices, reduce, substitute, symbol, table, where
+from ocdsl.model.graph import ZERO, apply, get, indices, reduce, substitute, symbol, table, where
 from ocdsl.model.lookup import cell_of
 from ocdsl.model.model import Model, Observation, Param
 
@@ -36,10 +36,7 @@ class Evidence(Diffusion):
     @cached_property
     def so_far(self) -> Expr:
         """After a step, the action up to its end."""
-        ledger = self.plant.ledger
-        owed = [a for a in ledger.accounts if a in self.process.start and a not in ledger._lifted]
-        total = apply("add", substitute(self.surprise, {self.process.time: END}), *owed)
-        return total if self.model.stop else where(self.process.live, total, INF)
+        return self.plant.ledger.so_far() + substitute(self.surprise, {self.process.time: END})
 
     @cached_property
     def terrain(self) -> Terrain:

@@ -21,6 +21,7 @@ from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten
 from ocdsl_codegen import Compiled, Type, compile_kernel, share
 
+_ROWS = ("sums", "undefined")
 _NORMAL_WORK, _LOOP_WORK = 35, 10  # operations
 
 
@@ -107,7 +108,9 @@ class Rollouts:
 
         def launch(seed: int, threads: int | None) -> Sums:
             rows, undefined = np.zeros((len(starts), each, self.width)), np.zeros(tasks, np.int64)
-            kernel(tasks, {"seed": seed, "sums": rows, "undefined": undefined}, threads)
+            kernel(
+                tasks, {"seed": seed, "sums": rows, "undefined": undefined}, threads, () if more else _ROWS
+            )
             counts = rows[:, :, self.layout.offsets["undefined"]]
             if np.count_nonzero(counts):
                 task = int(np.argmax(counts))

@@ -179,7 +179,8 @@ class Ledger:
     def so_far(self) -> Expr:
         """The action of a path that goes on."""
         costs = apply("add", ZERO, *(a for a in self._terms if _is_kept(self.accounts[a])))
-        return costs / TEMPERATURE - (apply("log", _SURVIVAL) if self.mortal else ZERO)
+        penalty = _PENALTY if _is_kept(self.accounts[_PENALTY]) else ZERO
+        return costs / TEMPERATURE + penalty - (apply("log", _SURVIVAL) if self.mortal else ZERO)
 
     def finite(self) -> Expr:
         return combine(

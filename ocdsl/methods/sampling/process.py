@@ -1,10 +1,10 @@
 """What a rollout runs: registers, and the expressions that update them. All of it is graph, none kernel."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.graph import symbol
+from ocdsl.model.graph import substitute, substitute_all, symbol
 
 Updates = Mapping[Expr, Expr]
 """New values by register, all computed from the old ones."""
@@ -38,3 +38,12 @@ class Process:
     observed: Sequence[Expr]  # at the end of each recorded interval
     integrands: Sequence[Expr]  # summed over the steps of each recorded interval
     hints: Sequence[Expr] = ()  # for each array of normals, a direction in which a guide may want to push it
+
+    def rewritten(self, replacements: Mapping[Expr, Expr]) -> "Process":
+        """With these in all that updates a register."""
+
+        def within(updates: Updates) -> Updates:
+            return dict(zip(updates, substitute_all(list(updates.values()), replacements), strict=True))
+
+        events = [(substitute(test, replacements), within(updates)) for test, updates in self.events]
+        return replace(self, start=within(self.start), step=within(self.step), events=events)

@@ -30,14 +30,14 @@ class Target:
     span: Span
 
 
-def _clauses(constraint: Constraint) -> list[Expr]:
+def clauses(constraint: Constraint) -> list[Expr]:
     found = relations(constraint.condition)
     return [reduce("all", r.over, apply("or", negated(r.guard), r.test)) for r in found]
 
 
 def at_one_time(constraint: Constraint) -> bool:
     """Whether each part of a constraint that binds once looks at a single time."""
-    return all(parts.rest is ZERO and parts.running is ZERO for parts in map(split, _clauses(constraint)))
+    return all(parts.rest is ZERO and parts.running is ZERO for parts in map(split, clauses(constraint)))
 
 
 class Requirements:
@@ -53,7 +53,7 @@ class Requirements:
                 raise Unfit(
                     constraint.span, "a constraint holds an integral, or ties different times together"
                 )
-            for clause in _clauses(constraint):
+            for clause in clauses(constraint):
                 self._add(clause, constraint.span)
 
     def _add(self, clause: Expr, span: Span) -> None:

@@ -1,6 +1,6 @@
 """One step of a Process, as every kernel takes it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ocdsl.lowering.kernel import Scope, Window
 from ocdsl.methods.sampling.process import Process, Updates
@@ -17,7 +17,16 @@ def advance(
 ) -> None:
     """`scope` makes a new one each time, since a scope remembers the registers that it has read."""
     update(scope(), places, process.step)
-    for condition, updates in process.events:
+    react(kernel, process.events, places, scope)
+
+
+def react(
+    kernel: Kernel,
+    events: Iterable[tuple[Expr, Updates]],
+    places: Mapping[Expr, Window],
+    scope: Callable[[], Scope],
+) -> None:
+    for condition, updates in events:
         after = scope()
         with kernel.when(any_lane(after(condition, BOOL))):
             update(after, places, updates)

@@ -9,6 +9,7 @@ import math
 from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
 from ocdsl.methods.sampling.ledger import Ledger
 from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Updates
+from ocdsl.methods.sampling.stepping import react, update
 from ocdsl.model.flat import size
 from ocdsl_codegen import (
     BOOL,
@@ -20,7 +21,6 @@ from ocdsl_codegen import (
     Noise,
     Type,
     Value,
-    any_lane,
     maths,
     select,
 )
@@ -55,7 +55,7 @@ class WalkKernel:
         return self.lowering.scope({**self._places, **{z: w for w, z in noise}}, self.kernel.value(0, I32))
 
     def _update(self, scope: Scope, updates: Updates) -> None:
-        scope.assign((self._places[register], value) for register, value in updates.items())
+        update(scope, self._places, updates)
 
     def _walk(self, noise: Noise, luck: Noise) -> None:
         k, starts, visits = (
@@ -111,10 +111,7 @@ class WalkKernel:
                 self._normals[j] = (self._normals[j] + self._normals[j + self._noises]) * math.sqrt(0.5)
             with k.loop(2 - doubled.astype(I32)) as half:
                 self._update(self._scope(half), self.ledger.updates())
-                for condition, updates in self.ledger.events():
-                    scope = self._scope(half)
-                    with k.when(any_lane(scope(condition, BOOL))):
-                        self._update(scope, updates)
+                react(k, self.ledger.events(), self._places, lambda: self._scope(half))
 
     def _grow(self, whole: Value, running: Value, live: Value) -> Value:
         """Each stretch gets a block older. `whole` has the end cost too. Gives whether any is under way."""

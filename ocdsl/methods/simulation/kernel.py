@@ -8,6 +8,7 @@ import math
 
 from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
 from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Updates
+from ocdsl.methods.sampling.stepping import advance, update
 from ocdsl.methods.simulation.loop import Loop, held
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
@@ -85,7 +86,7 @@ class LoopKernel:
         return self.lowering.scope(bindings, row)
 
     def _update(self, scope: Scope, updates: Updates) -> None:
-        scope.assign((self._places[register], value) for register, value in updates.items())
+        update(scope, self._places, updates)
 
     def _store(self, array: Argument, width: Value | int, position: Value | int, value: Value) -> None:
         array[select(self._wanted, self._number * width + position, -1)] = value
@@ -129,11 +130,7 @@ class LoopKernel:
                 self._update(self._scope(row), group)
             with k.when(self._slots[row] < self._slots[row + 1]):
                 self._record(row, self._slots[row])
-            self._update(self._scope(row, normals), process.step)
-            for condition, updates in process.events:
-                scope = self._scope(row, normals)
-                with k.when(any_lane(scope(condition, BOOL))):
-                    self._update(scope, updates)
+            advance(k, process, self._places, lambda: self._scope(row, normals))
             self.step_work = k.work(count.region)
             if process.live is not ONE:
                 k.exit_if(~any_lane(self._scope(row)(process.live, BOOL) & self._wanted))

@@ -83,6 +83,14 @@ def _by_symbol(
     return found
 
 
+def _option(read: Reader, written: tree.Expression) -> Any:
+    """The entries of a list are read apart, so that they may differ in shape, as in `[1, x]`."""
+    if isinstance(written, tree.Array):
+        return [_option(read, item) for item in written.items]
+    value = read(written)
+    return read.context.value(value).tolist() if value.constant else value
+
+
 def preference(read: Reader, statement: tree.SolveWith) -> Preference:
     options: dict[str, Any] = {}
     for name, written in statement.options:
@@ -93,7 +101,6 @@ def preference(read: Reader, statement: tree.SolveWith) -> Preference:
         elif isinstance(written, tree.Name) and written.id not in read.context.declared:
             options[name.id] = written.id
         else:
-            value = read(written)
-            options[name.id] = read.context.value(value).tolist() if value.constant else value
+            options[name.id] = _option(read, written)
     spans = {name.id: name.span for name, _ in statement.options}
     return Preference(statement.method.id, options, statement.method.span, spans)

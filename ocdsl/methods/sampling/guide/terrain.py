@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, TEMPERATURE
-from ocdsl.methods.sampling.requirements import _clauses, misses
+from ocdsl.methods.sampling.requirements import clauses, misses
 from ocdsl.methods.sampling.walls import Step, at_middle, infinite, inside_bounds, negated, periods
 from ocdsl.model.arrays import inner, reduce_all
 from ocdsl.model.calculus import along, derivative
@@ -163,7 +163,7 @@ class _Builder:
         always += [*(inside_bounds(model, state) for state in model.states), self.finite(cost.running)]
         instants = [(when, self.finite(charge)) for when, charge in cost.waypoints.items()]
         lastly = [self.finite(cost.terminal), *always]
-        for parts in (split(clause) for c in model.constraints if c.once for clause in _clauses(c)):
+        for parts in (split(clause) for c in model.constraints if c.once for clause in clauses(c)):
             instants += parts.waypoints.items()
             if parts.rest is ZERO and parts.running is ZERO:
                 instants += [(model.time.start, parts.initial)] if parts.initial is not ZERO else []

@@ -14,7 +14,8 @@ from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
 from ocdsl.methods.sampling.mppi.maps import unsearched
 from ocdsl.methods.sampling.mppi.memory import Dial, Layout, Mode, Sum
 from ocdsl.methods.sampling.mppi.scope import NUMBER, Task
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Updates
+from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE
+from ocdsl.methods.sampling.stepping import advance, update
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
 from ocdsl.model.graph import NAN, ONE, ZERO, apply, substitute, where
@@ -67,11 +68,11 @@ def _role(pair: Value) -> Value:
 class RolloutsKernel:
     def __init__(self, task: Task, real: Type) -> None:
         self.task, self.real = task, real
-        process = self.process = task.plant.process
+        plain = task.plant.process
+        process = self.process = plain.rewritten(task.timing() | unsearched(task.model, plain.step.values()))
         self.registers = [*process.states, *process.start]
         self.levers, self.noises = size(task.levers), size(process.normals)
         self.layout = Layout(size(process.states), self.levers)
-        self.rewrites = task.timing() | unsearched(task.model, process.step.values())
         self.tracks = 3 if self.noises else 2
         # Several vectors side by side hide the latency of a step.
         k = self.kernel = Kernel(
@@ -159,17 +160,11 @@ class RolloutsKernel:
         normals = laid_out(Window(self.normals, step * self.noises), self.process.normals)
         return self.lowering.scope(self._windows() | {z: window for window, z in normals}, step)
 
-    def _update(self, scope: Scope, updates: Updates) -> None:
-        windows = self._windows()
-        scope.assign(
-            (windows[register], substitute(value, self.rewrites)) for register, value in updates.items()
-        )
-
     def _simulate(self, track: Value, luck: Value, pair: Value) -> None:
         k, process, layout, plant = self.kernel, self.process, self.layout, self.task.plant
         for n in k.each(size(process.states)):
             self.values[n] = self._real(layout.state + n)
-        self._update(self._scope(k.value(0, I32)).inside({LUCK: luck}), process.start)
+        update(self._scope(k.value(0, I32)).inside({LUCK: luck}), self._windows(), process.start)
         sign = select(track.eq(0), 1, select(track.eq(1), k.value(-1, self.real), 0))
         lived = k.variable(k.value(0, self.real))
         with k.loop(self.steps) as step:
@@ -180,11 +175,7 @@ class RolloutsKernel:
                 self.values[size(self.registers) + j] = clamp(
                     self.plan[entry].astype(self.real) + kick, *bounds
                 )
-            self._update(self._scope(step), process.step)
-            for condition, updates in process.events:
-                scope = self._scope(step)
-                with k.when(any_lane(scope(substitute(condition, self.rewrites), BOOL))):
-                    self._update(scope, updates)
+            advance(k, process, self._windows(), lambda: self._scope(step))
             with k.when(self.mode.eq(Mode.TRACE)), k.loop(size(process.states)) as n:
                 self.trace[select(pair.eq(0), step * size(process.states) + n, -1)] = self.values[n]
             if process.live is not ONE:

@@ -16,7 +16,8 @@ from ocdsl.methods.sampling.pice.form import Form
 from ocdsl.methods.sampling.pice.layers import add_products, multiply, shifted
 from ocdsl.methods.sampling.pice.steered import score, shifts, steered
 from ocdsl.methods.sampling.pice.sums import LADDER, Layout
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Updates
+from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE
+from ocdsl.methods.sampling.stepping import react, update
 from ocdsl.methods.sampling.sums import NO_ACTION
 from ocdsl.model.arrays import reduce_all
 from ocdsl.model.expr import Expr
@@ -105,7 +106,7 @@ class LearningKernel:
         with k.loop(states) as n:
             self.memory[n] = starts[k.task * states + n]
         luck = uniform(noise.words(k.value(-1, I32))[0], self.real)
-        self._update(self._scope(k.value(0, I32)).inside({LUCK: luck}), self.process.start)
+        update(self._scope(k.value(0, I32)).inside({LUCK: luck}), self.registers, self.process.start)
         taken = k.variable(k.value(0, I32), varying=False)
         with self._chunks(self.chunks.size - 1) as (chunk, first, count):
             with k.loop((count * self.noises + 3) >> 2) as draw:
@@ -123,9 +124,6 @@ class LearningKernel:
         windows = (*normals, *laid_out(self.slopes[-1], self.controls))
         return self.lowering.scope({**self.registers, **{e: window for window, e in windows}}, row)
 
-    def _update(self, scope: Scope, updates: Updates) -> None:
-        scope.assign((self.registers[register], value) for register, value in updates.items())
-
     def _step(self, row: Value, step: Value, interval: Value) -> None:
         k, record = self.kernel, Window(self.history, row * self.record)
         self._scope(row).assign(laid_out(record, [self.form.inputs, self.form.cell]))
@@ -134,10 +132,7 @@ class LearningKernel:
         multiply(k, last, self.shapes[-1][0], weights, self.noises, self.slopes[-1])
         updates = [(self.registers[register], value) for register, value in self.process.step.items()]
         self._scope(row, step).assign([*laid_out(record.after(self.inputs + 1), self.notes), *updates])
-        for condition, changes in self.process.events:
-            scope = self._scope(row, step)
-            with k.when(any_lane(scope(condition, BOOL))):
-                self._update(scope, changes)
+        react(k, self.process.events, self.registers, lambda: self._scope(row, step))
 
     def _slot(self, record: Window, interval: Value) -> Value:
         cells = self.form.cells

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from ocdsl.derive.structure import cost
 from ocdsl.methods.sampling.diffusion import Diffusion
-from ocdsl.methods.sampling.process import DT, LUCK, TEMPERATURE, Process, Updates
+from ocdsl.methods.sampling.process import DT, LUCK, TEMPERATURE, Process
 from ocdsl.model.arrays import inner
 from ocdsl.model.calculus import derivative
 from ocdsl.model.expr import Expr
@@ -74,15 +74,11 @@ def guarded(built: Diffusion, controls: Sequence[Expr]) -> Process:
 
 def _pushed(process: Process, means: Sequence[Expr], payment: Expr) -> Process:
     moved = {z: z + mean for z, mean in zip(process.normals, means, strict=True)}
-
-    def under(updates: Updates) -> Updates:
-        return dict(zip(updates, substitute_all(list(updates.values()), moved), strict=True))
-
+    process = process.rewritten(moved)
     return replace(
         process,
         start={**process.start, _PAID: ZERO},
-        step={**under(process.step), _PAID: where(process.live, _PAID + payment, _PAID)},
-        events=[(condition, under(updates)) for condition, updates in process.events],
+        step={**process.step, _PAID: where(process.live, _PAID + payment, _PAID)},
         kick=substitute_all(process.kick, moved),
         integrands=substitute_all(process.integrands, moved),
     )

@@ -75,5 +75,5 @@ class Trials:
         arguments["starts"] = np.repeat(starts, each, axis=0)
         numbers = {"stream": _FIRST_STREAM + batch, "tempering": tempering, "curved": curved}
         numbers["blocks"] = math.ceil(blocks / each)
-        self._kernel(len(starts) * each, arguments | numbers, self.setting.threads)
+        self._kernel(len(starts) * each, arguments | numbers, self.setting.threads, rows=["sums"])
         return self.layout.merged(rows, tempering)
