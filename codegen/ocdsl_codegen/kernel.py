@@ -96,6 +96,7 @@ class Variable:
     kernel: Kernel
     type: Type
     varying: bool
+    region: Region
 
     @property
     def value(self) -> Value:
@@ -144,7 +145,7 @@ class Kernel:
         return self.arguments[-1]
 
     def variable(self, start: Value, *, varying: bool = True) -> Variable:
-        variable = Variable(self, start.type, varying)
+        variable = Variable(self, start.type, varying, self._open[-1])
         variable.value = start
         return variable
 
@@ -169,6 +170,21 @@ class Kernel:
         """Runs the body for each index from 0 to `count` - 1."""
         with self._nested("loop", self.value(count, I32)):
             yield self.emit("index", I32, (), None, False)
+
+    @contextmanager
+    def spread(self, count: Value | int) -> Iterator[Value]:
+        """A loop on uniform values, whose passes a GPU deals out to the lanes.
+
+        No pass may read or write an entry that another writes, or leave anything in a variable.
+        """
+        with self.loop(count) as index:
+            yield index
+            inside = list(walk(index.region))
+            changed = {o.detail for o in inside if o.op == "set"}
+            leaks = any(variable.region.depth < index.region.depth for variable in changed)
+            if leaks or any(o.varying or o.op == "exit" for o in inside):
+                raise TypeError("the passes of a spread loop must be uniform and independent")
+            index.region.independent = True
 
     def each(self, count: int) -> Iterator[Value | int]:
         """For a `for` statement: a short loop written out, or the one index of a long one."""

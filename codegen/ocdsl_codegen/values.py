@@ -41,6 +41,7 @@ class Region:
 
     depth: int
     conditional: bool = False
+    independent: bool = False  # a loop whose passes may run side by side
     operations: list[Value] = field(default_factory=list)
     known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
 

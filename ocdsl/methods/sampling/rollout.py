@@ -43,7 +43,7 @@ TRACKS = 4
 class RolloutKernel:
     """Builds the kernel. `Rollouts` supplies its arguments."""
 
-    def __init__(self, process: Process, real: Type) -> None:
+    def __init__(self, process: Process, real: Type, lanes: int | None = None) -> None:
         self.process, self.real = process, real
         self.registers = [*process.states, *process.start]
         self.noises, self.controls = size(process.normals), size(process.kick)
@@ -54,7 +54,7 @@ class RolloutKernel:
         self.chunk = 16 if self.noises <= 2 else 8 if self.noises <= 4 else 4
         # A step is one long chain of dependent operations. Several vectors side by side hide its latency.
         vectors = 4 if size(process.states) <= 8 else 2
-        k = self.kernel = Kernel("rollout", vectors * vector_lanes(real))
+        k = self.kernel = Kernel("rollout", lanes or vectors * vector_lanes(real))
         self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT))
         self.tracks, self.steps, self.records = (
             k.scalar(name, I32) for name in ("tracks", "steps", "records")

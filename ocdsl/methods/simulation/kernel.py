@@ -39,7 +39,7 @@ _STEPS, _LUCK, _START = range(3)  # streams of noise
 class LoopKernel:
     """A path's outcomes are its fate, whether it is live, and the plant's quantities."""
 
-    def __init__(self, loop: Loop, real: Type) -> None:
+    def __init__(self, loop: Loop, real: Type, lanes: int | None = None) -> None:
         self.loop, self.real, self.process = loop, real, loop.plant.process
         process, model = self.process, loop.model
         computed = [symbol for group in loop.prelude for symbol in group]
@@ -47,7 +47,7 @@ class LoopKernel:
         self.recorded = [*process.observed, *(where(process.live, u, ZERO) for u in model.u)]
         self.registers, self.features = size(registers), size(self.recorded)
         self.noises, self.outcomes = size(process.normals), 1 + size(process.outcomes)
-        k = self.kernel = Kernel("closed loop", 2 * vector_lanes(real))
+        k = self.kernel = Kernel("closed loop", lanes or 2 * vector_lanes(real))
         self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT))
         self._seed, self._slots = k.scalar("seed", U64), k.input("slots", I32)
         self._records, self._count = k.scalar("records", I32), k.scalar("count", I32)

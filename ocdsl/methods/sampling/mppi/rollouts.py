@@ -66,7 +66,7 @@ def _role(pair: Value) -> Value:
 
 
 class RolloutsKernel:
-    def __init__(self, task: Task, real: Type) -> None:
+    def __init__(self, task: Task, real: Type, lanes: int | None = None) -> None:
         self.task, self.real = task, real
         plain = task.plant.process
         process = self.process = plain.rewritten(task.timing() | unsearched(task.model, plain.step.values()))
@@ -76,7 +76,7 @@ class RolloutsKernel:
         self.tracks = 3 if self.noises else 2
         # Several vectors side by side hide the latency of a step.
         k = self.kernel = Kernel(
-            "mppi_rollouts", (4 if size(process.states) <= 8 else 2) * vector_lanes(real)
+            "mppi_rollouts", lanes or (4 if size(process.states) <= 8 else 2) * vector_lanes(real)
         )
         self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT, NUMBER))
         self.memory, self.seed = k.input("memory", F64), k.scalar("seed", U64)

@@ -51,7 +51,14 @@ _SHAKE = 2.5  # times the noise, added to a network's teacher
 class LearningKernel:
     """Builds the kernel. `Trials` supplies its arguments."""
 
-    def __init__(self, built: Diffusion, form: Form, teacher: Sequence[Expr] | None, real: Type) -> None:
+    def __init__(
+        self,
+        built: Diffusion,
+        form: Form,
+        teacher: Sequence[Expr] | None,
+        real: Type,
+        lanes: int | None = None,
+    ) -> None:
         self.form, self.real, self.layout, self.taught = form, real, Layout(form), teacher is not None
         self.controls = [symbol(f"learned {u.name}", "auxiliary", u.shape) for u in built.model.u]
         process = self.process = steered(built, _shaken(built, form, teacher) if teacher else self.controls)
@@ -64,7 +71,7 @@ class LearningKernel:
         self.notes = [where(combine("and", [process.live, *finite]), DT, ZERO), *fresh, *lesson]
         self.inputs, self.noises = form.inputs.size, size(process.normals)
         self.record = self.inputs + 1 + size(self.notes)
-        k = self.kernel = Kernel("pice", 2 * vector_lanes(real))
+        k = self.kernel = Kernel("pice", lanes or 2 * vector_lanes(real))
         self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT))
         self.chunks, self.intervals = k.input("chunks", I32), k.input("intervals", I32)
         self.normals = k.scratch("normals", real, CHUNK * self.noises)
