@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -28,6 +29,7 @@ from ocdsl_grammar import Diagnostic
 
 if TYPE_CHECKING:
     from ocdsl.derive.symbolic import Derivation
+    from ocdsl.methods.casadi_model import CasadiModel
     from ocdsl.results.density import Density
     from ocdsl.results.simulation import Simulation
 
@@ -83,6 +85,9 @@ class Problem:
     def __repr__(self) -> str:
         return f"<Problem {self.model.source.name}: {problem_class(self.model)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self._recipe,)
+
     @property
     def model(self) -> Model:
         """The internal form, which may change between releases."""
@@ -133,14 +138,15 @@ class Problem:
         seed: int | None = None,
         start: Solution | str | PathLike[str] | None = None,
         progress: Progress | None = None,
+        client: Any = None,
         **options: Any,
     ) -> Solution:
         """Solve by this method, or by the file's, or by the first that fits.
 
-        `progress(label, done, total)` is called during long work. Raises SolveError if there is no
-        trustworthy answer.
+        `progress(label, done, total)` is called during long work. `client` is a Dask client, or a scheduler's
+        address. Raises SolveError if there is no trustworthy answer.
         """
-        return driver.solve(self.model, method, options, seed, _earlier(start), progress)
+        return driver.solve(self.model, method, options, seed, _earlier(start), progress, client)
 
     def sweep(
         self,
@@ -150,13 +156,32 @@ class Problem:
         seed: int | None = None,
         start: Solution | str | PathLike[str] | None = None,
         progress: Progress | None = None,
+        independent: bool = False,
+        client: Any = None,
         **options: Any,
     ) -> Sweep:
         """Solve for each value of a param, as in `{"mu": [1, 3, 10]}`, or on the grid of several.
 
         The values may be text, such as "linspace(0, 1, 5)". A row that fails keeps its status.
+        `independent` rows do not start from each other's answers. `client` is as for `solve`.
         """
-        return sweep(self._recipe, over, method, options, seed, _earlier(start), progress)
+        run = partial(
+            sweep,
+            self._recipe,
+            over,
+            method,
+            options,
+            seed,
+            _earlier(start),
+            progress,
+            independent=independent,
+        )
+        if client is None:
+            return run()
+        from ocdsl.methods.cluster import connected
+
+        with connected(client) as client:
+            return run(client=client)
 
     def verify(
         self, *, seed: int | None = None, budget: float = BUDGET, progress: Progress | None = None
@@ -226,6 +251,31 @@ class Problem:
         request = Request(runs, duration, steps, period, seed, progress or Run().progress)
         given = {**(options or {}), **more}
         return simulate(self._recipe, self.model, method, given, solution, plant or {}, request)
+
+    def generate(
+        self,
+        target: str,
+        path: str | PathLike[str],
+        *,
+        start: Solution | str | PathLike[str] | None = None,
+        **options: Any,
+    ) -> list[Path]:
+        """Write stand-alone code for "numba", "c" or "cuda", with the policy of `start`. Gives the files."""
+        from ocdsl.methods.export import generate
+
+        if solution := _earlier(start):
+            self._check_policy(solution)
+        return generate(self.model, target, Path(path), solution, options)
+
+    def to_casadi(self) -> CasadiModel:
+        """The dynamics, costs and constraints as CasADi functions, with their bounds."""
+        from ocdsl.methods.casadi_model import casadi_model
+
+        try:
+            return casadi_model(self._recipe, self.model)
+        except Unfit as unfit:
+            message = f"there is no CasADi form: {unfit.reason}"
+            raise ProblemError.at(self.model.source, Diagnostic(unfit.span, message, "")) from None
 
     def _check_policy(self, solution: Solution) -> None:
         """A policy takes and gives flat vectors, so the order of the names matters."""

@@ -36,6 +36,12 @@ Seed = Annotated[int | None, typer.Option(metavar="N", help="Repeat a sampled ru
 Start = Annotated[
     Path | None, typer.Option("--from", metavar="FILE", help="Start from a saved .npz solution.")
 ]
+Device = Annotated[
+    str | None, typer.Option(metavar="cpu|cuda", help="Where a sampling method's kernels run.")
+]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to share the work with.")
+]
 Out = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv, .json or .npz.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")]
 
@@ -69,6 +75,8 @@ def solve(
     option: Options = None,
     seed: Seed = None,
     start: Start = None,
+    device: Device = None,
+    cluster: Cluster = None,
     as_json: AsJson = False,
     out: Out = None,
     plot: Plot = None,
@@ -84,7 +92,7 @@ def solve(
         earlier = ocdsl.load_solution(start) if start else None
         with _no_answer(file, as_json), progress_bar() as progress:
             solution = driver.solve(
-                problem.model, method, _pairs("--option", option), seed, earlier, progress
+                problem.model, method, _options(option, device), seed, earlier, progress, cluster
             )
         if as_json:
             _print_json(solution.to_dict())
@@ -108,6 +116,11 @@ def sweep(
     option: Options = None,
     seed: Seed = None,
     start: Start = None,
+    device: Device = None,
+    cluster: Cluster = None,
+    independent: Annotated[
+        bool, typer.Option("--independent", help="Start no row from another's answer.")
+    ] = False,
     as_json: AsJson = False,
     out: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv or .json.")] = None,
     plot: Plot = None,
@@ -117,14 +130,32 @@ def sweep(
     from ocdsl.results.sweep import SUFFIXES
 
     with _bad_input():
-        problem, axes, options = _load(file, params), _pairs("--over", over), _pairs("--option", option)
+        problem, axes, options = _load(file, params), _pairs("--over", over), _options(option, device)
         if len(axes) < len(over):
             raise ocdsl.ProblemError("--over names a param twice; put all its values in one list")
-        if taken := options.keys() & {"over", "method", "seed", "start", "progress", "self"}:
+        if taken := options.keys() & {
+            "over",
+            "method",
+            "seed",
+            "start",
+            "progress",
+            "independent",
+            "client",
+            "self",
+        }:
             raise ocdsl.ProblemError(f"'{min(taken)}' is no option of a method; see 'ocdsl sweep --help'")
         _check_destinations(out, plot, SUFFIXES)
         with progress_bar() as progress:
-            table = problem.sweep(axes, method, seed=seed, start=start, progress=progress, **options)
+            table = problem.sweep(
+                axes,
+                method,
+                seed=seed,
+                start=start,
+                progress=progress,
+                independent=independent,
+                client=cluster,
+                **options,
+            )
         for k, row in enumerate(table, 1):
             if row.solution is None:
                 print(f"{file}: no answer in row {k} ({row.status}): {row.message}", file=sys.stderr)
@@ -178,6 +209,7 @@ def simulate(
     params: Params = None,
     option: Options = None,
     seed: Seed = None,
+    device: Device = None,
     as_json: AsJson = False,
     out: Out = None,
     plot: Plot = None,
@@ -186,7 +218,7 @@ def simulate(
     from ocdsl.cli.progress import progress_bar
 
     with _bad_input():
-        problem, changes, options = _load(file, params), _pairs("--plant", plant), _pairs("--option", option)
+        problem, changes, options = _load(file, params), _pairs("--plant", plant), _options(option, device)
         _check_destinations(out, plot)
         with _no_answer(file, as_json), progress_bar() as progress:
             result = problem.simulate(
@@ -293,6 +325,31 @@ def methods() -> None:
 
 
 @app.command()
+def generate(
+    file: File,
+    target: Annotated[
+        str, typer.Option(metavar="numba|c|cuda", help="The kind of code.", show_default=False)
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "--out", "-o", metavar="PATH", help="The file to write.")
+    ],
+    start: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Include a saved .npz solution's policy.")
+    ] = None,
+    params: Params = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as precision=float32.")
+    ] = None,
+) -> None:
+    """Write the model, its sampler and a controller as code that needs no ocdsl."""
+    with _bad_input():
+        problem, options = _load(file, params), _pairs("--option", option)
+        if taken := options.keys() & {"target", "path", "start", "self"}:
+            raise ocdsl.ProblemError(f"'{min(taken)}' is no option; see 'ocdsl generate --help'")
+        print(*problem.generate(target, output, start=start, **options), sep="\n")
+
+
+@app.command()
 def examples(
     name: Annotated[str | None, typer.Argument(help="The problem to copy.", show_default=False)] = None,
     to: Annotated[Path, typer.Argument(help="A folder, or the copy's name.")] = Path(),
@@ -353,6 +410,10 @@ def _pairs(flag: str, items: list[str] | None) -> dict[str, str]:
         if not equals:
             raise ocdsl.ProblemError(f"{flag} takes NAME=VALUE, not '{name}'")
     return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _options(items: list[str] | None, device: str | None) -> dict[str, Any]:
+    return _pairs("--option", items) | ({} if device is None else {"device": device})
 
 
 def _check_destinations(out: list[Path] | None, plot: Path | None, suffixes: Collection[str] = ()) -> None:

@@ -30,3 +30,6 @@ AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (MPPI, math.inf),
     (SMOOTHER, math.inf),
 )
+
+# Those whose rollouts a cluster can share.
+SPREAD: tuple[Method[Any], ...] = (PATH_INTEGRAL, PICE, SMOOTHER)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Feature, Unfit, features
-from ocdsl.methods import AUTOMATIC, METHODS
+from ocdsl.methods import AUTOMATIC, METHODS, SPREAD
 from ocdsl.methods.grid.refinement import GridOptions
 from ocdsl.methods.method import Method, Progress, Run
 from ocdsl.methods.options import BadOption, read_options
@@ -74,7 +74,19 @@ def solve(
     seed: Any,
     start: Solution | None,
     progress: Progress | None,
+    client: Any = None,
 ) -> Solution:
+    if client is not None:
+        from ocdsl.methods.cluster import connected, spreading
+
+        method = choose(model, name)[0]
+        if method not in SPREAD or options.get("device", "cpu") != "cpu":
+            able = ", ".join(other.name for other in SPREAD)
+            raise ProblemError(
+                f"a cluster runs a sweep, or on its CPUs one of {able}; this is '{method.name}'"
+            )
+        with connected(client) as client, spreading(client):
+            return solve(model, name, options, seed, start, progress)
     failed: list[Verdict] = []
     method, reason = choose(model, name)
     while True:
@@ -96,16 +108,28 @@ def solve(
                 raise error from None
 
 
-def configured(model: Model, method: Method[Any], options: Mapping[str, Any], seed: Any) -> tuple[Any, int]:
-    """The method's options and its seed: those given, or else the file's."""
+def configured(
+    model: Model, method: Method[Any], options: Mapping[str, Any], seed: Any, picked: int | None = None
+) -> tuple[Any, int]:
+    """The method's options and its seed: those given, or else the file's, or else the one `picked` before."""
+    if "device" in options and not _takes(method, "device"):
+        if options["device"] != "cpu":
+            able = ", ".join(name for name, other in METHODS.items() if _takes(other, "device"))
+            raise ProblemError(f"'{method.name}' runs only on the CPU; these take a device: {able}")
+        options = {name: value for name, value in options.items() if name != "device"}
     if model.preference and model.preference.method == method.name:
         known = {"seed", *(field.name for field in fields(method.options))}
         options = {**{k: v for k, v in model.preference.options.items() if k in known}, **options}
-    seed = chosen_seed(options.get("seed") if seed is None else seed, random=method.random)
+    seed = options.get("seed") if seed is None else seed
+    seed = chosen_seed(picked if seed is None and method.random else seed, random=method.random)
     try:
         return read_options(method, {key: value for key, value in options.items() if key != "seed"}), seed
     except BadOption as bad:
         raise ProblemError(str(bad)) from None
+
+
+def _takes(method: Method[Any], option: str) -> bool:
+    return any(field.name == option for field in fields(method.options))
 
 
 def answer(model: Model, method: Method[Any], reason: str, settings: Any, run: Run) -> Solution:
@@ -233,6 +257,9 @@ class _Lets(Mapping[str, Array]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self._solution.lets, *self._names]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

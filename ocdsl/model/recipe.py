@@ -41,6 +41,15 @@ class Recipe:
             raise ProblemError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
         return cls.from_text(text, str(path), path.parent)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A syntax tree may be too deep to pickle, so the text travels, with the data that it has loaded."""
+        return _unpickled, (
+            self.parsed.source.text,
+            self.parsed.source.name,
+            self.files,
+            dict(self.overrides),
+        )
+
     def model(self) -> Model:
         return build(self.parsed, self.files, self.overrides)
 
@@ -121,6 +130,10 @@ class Recipe:
                 f"the param '{name}' takes a number, an array of numbers or an expression as text"
             ) from None
         return replace(self, overrides={**self.overrides, name: numbers})
+
+
+def _unpickled(text: str, name: str, files: DataFiles, overrides: Mapping[str, Array]) -> Recipe:
+    return Recipe(parse(text, name), files, overrides)
 
 
 # The arguments of built-in functions that are lengths, times or a table's axes.

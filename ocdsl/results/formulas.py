@@ -71,6 +71,9 @@ class Formula(StateFunction):
         inputs, outputs, params = self._graph
         return substitute_all(outputs, dict(zip(inputs, [time, *states], strict=True))), params
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.nodes, self.inputs, self.outputs, self.values)
+
     @cached_property
     def _graph(self) -> tuple[list[Expr], list[Expr], dict[Expr, Array]]:
         built, places = _built(json.dumps(self.nodes), self.inputs[0])

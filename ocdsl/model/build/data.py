@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ocdsl.model.errors import suggestion
+from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.graph import table
 
@@ -28,6 +29,12 @@ class DataFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
         self._loaded: dict[tuple[str, str | None], Expr] = {}
+
+    def __getstate__(self) -> tuple[Path, dict[tuple[str, str | None], Array]]:
+        return self._folder, {key: Evaluator({})(loaded) for key, loaded in self._loaded.items()}
+
+    def __setstate__(self, state: tuple[Path, dict[tuple[str, str | None], Array]]) -> None:
+        self._folder, self._loaded = state[0], {key: table(values) for key, values in state[1].items()}
 
     def load(self, name: str, column: str | None) -> Expr:
         if (name, column) not in self._loaded:
