@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocdsl_codegen.kernel import Argument
+from ocdsl_codegen.rows import Rows
 
 # In operations on one lane. Below the first, waking a thread costs more than it saves; the second takes
 # some milliseconds, which is how long Ctrl-C may wait.
@@ -61,6 +62,10 @@ class Compiled:
         self._scratch = [place for place, argument in enumerate(arguments) if argument.kind == "scratch"]
         self._workspace = threading.local()
 
+    def share(self, blocks: int, work: float, most: int = 0, groups: int = 1) -> tuple[int, int]:
+        """A CPU's tasks are few, so the limits that a GPU needs do not matter here."""
+        return share(blocks, work)
+
     def given(self, arguments: Mapping[str, Any]) -> "Compiled":
         """The kernel with these arguments fixed, so that a launch spends no time on them."""
         fixed = copy.copy(self)
@@ -86,6 +91,19 @@ class Compiled:
             others(self, tasks, bound, [place for place, a in enumerate(self.arguments) if a.name in rows])
         else:
             self.launch(tasks, bound, threads)
+
+    def summed(
+        self,
+        tasks: int,
+        arguments: Mapping[str, Any],
+        table: Rows,
+        threads: int | None = None,
+        rows: Collection[str] = (),
+    ) -> NDArray[np.float64]:
+        """A launch that supplies the output `table`, zeroed, and returns its rows by group and task."""
+        sums = np.zeros((table.groups, tasks // table.groups, table.width))
+        self(tasks, {**arguments, table.name: sums}, threads, rows)
+        return sums
 
     def prepared(
         self, tasks: int, arguments: Mapping[str, Any], threads: int | None = None

@@ -82,7 +82,7 @@ def mean(model: Model, options: Options, run: Run) -> Solution:
         raise ProblemError(f"a path has at most {16 * MOST_STEPS:,} steps, not {steps:g}")
     if options.steps and model.time.discrete:
         raise ProblemError("the option 'steps' is for continuous time")
-    engine = Engine(loop, run.seed, options.threads, np.dtype(options.precision))
+    engine = Engine(loop, run.seed, options.threads, np.dtype(options.precision), device=options.device)
 
     def goal(pilot: Estimate) -> float:
         if options.samples and not options.tol:

@@ -25,6 +25,7 @@ def why_undefined(model: Model, setting: Setting, rollouts: Rollouts) -> str:
         setting.real,
         records=records,
         mixture=rollouts.mixture,
+        device=setting.device,
     )
     states = np.vstack([start, replay.paths(start, number, 1, setting.run.seed)[0, :, : len(start)]])
     finite = np.isfinite(states).all(axis=1)

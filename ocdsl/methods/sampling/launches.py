@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocdsl.methods.method import Run
+from ocdsl.methods.sampling.devices import Device, compiled_for, lanes_on
 from ocdsl.methods.sampling.grid import Grid
 from ocdsl.methods.sampling.process import TINY, Process, clock
 from ocdsl.methods.sampling.rollout import TRACKS, RolloutKernel
@@ -19,16 +20,16 @@ from ocdsl.methods.sampling.sums import Sums
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten
-from ocdsl_codegen import Compiled, Type, compile_kernel, share
+from ocdsl_codegen import Compiled, OnGpu, Rows, Type
 
 _ROWS = ("sums", "undefined")
 _NORMAL_WORK, _LOOP_WORK = 35, 10  # operations
 
 
 @lru_cache(maxsize=8)
-def _compiled(process: Process, real: Type) -> tuple[RolloutKernel, Compiled]:
-    built = RolloutKernel(process, real)
-    return built, compile_kernel(built.kernel)
+def _compiled(process: Process, real: Type, device: Device) -> tuple[RolloutKernel, Compiled | OnGpu]:
+    built = RolloutKernel(process, real, lanes_on(device))
+    return built, compiled_for(device, built.kernel, {"tracks": 1, "routes": 0, "records": 0})
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Setting:
     real: Type
     threads: int | None
     run: Run
+    device: Device = "cpu"
 
 
 class Rollouts:
@@ -53,9 +55,10 @@ class Rollouts:
         tracks: int = TRACKS,
         records: int | NDArray[np.intp] = 100,
         mixture: Mixture = UNGUIDED,
+        device: Device = "cpu",
     ) -> None:
         """`records` is a number of even intervals, or the steps at their edges."""
-        built, self._kernel = _compiled(process, real)
+        built, kernel = _compiled(process, real, device)
         hinted, tracks = tracks == 1, tracks if grid.paired else 1
         self._built, self.grid, self.layout, self.mixture = built, grid, built.layout, mixture
         if isinstance(records, int):
@@ -77,10 +80,9 @@ class Rollouts:
         self.times = fine[np.searchsorted(slots, np.arange(self.records + 1))]
         ends = np.cumsum(grid.counts)
         chunks = [np.arange(end - n, end, built.chunk) for end, n in zip(ends, grid.counts, strict=True)]
-        self._arguments = built.lowering.arguments(Evaluator(params), Evaluator({**params, **rows}))
-        self._arguments |= mixture.arguments(tracks, hinted=hinted) | {
+        arguments = built.lowering.arguments(Evaluator(params), Evaluator({**params, **rows}))
+        arguments |= mixture.arguments(tracks, hinted=hinted) | {
             "periods": flatten(Evaluator(params), process.periods),
-            "ends": np.zeros(1),
             "tracks": tracks,
             "steps": grid.steps,
             "records": self.records,
@@ -88,8 +90,11 @@ class Rollouts:
             "chunks": np.concatenate([*chunks, ends[-1:]]).astype(np.int32),
             "history": self.records * built.features,
             "powers": np.ascontiguousarray(self.layout.powers),
-            "paths": np.zeros(1, real),
         }
+        self._kernel, self._unrecorded = (
+            kernel.given(arguments),
+            {"ends": np.zeros(1), "paths": np.zeros(1, real)},
+        )
         self.undefined: tuple[int, Array] | None = None  # the number and start of a path that came to NaN
 
     def prepare(
@@ -97,24 +102,25 @@ class Rollouts:
     ) -> Callable[[int, int | None], Sums]:
         """`count` paths from each start, numbered on from `first`. The result takes a seed and threads."""
         lanes, work = self._built.kernel.lanes, self.step_work * self.grid.steps
-        each, blocks = share(math.ceil(count / lanes), work * lanes)
+        table = Rows("sums", len(starts), self.layout.rates(self.width))
+        each, blocks = self._kernel.share(math.ceil(count / lanes), work * lanes, table.most, len(starts))
         tasks = each * len(starts)
         start, part = np.divmod(np.arange(tasks), each)
         # The kernel adds the first of these to its own count, and stops at the second.
         shift = first + start * count + (part - np.arange(tasks)) * blocks * lanes
         ranges = np.column_stack([shift, first + (start + 1) * count])
         given = {"blocks": blocks, "ranges": ranges, "starts": starts[start]}
-        kernel = self._kernel.given(self._arguments | given | more)
+        kernel = self._kernel.given(self._unrecorded | given | more)
 
         def launch(seed: int, threads: int | None) -> Sums:
-            rows, undefined = np.zeros((len(starts), each, self.width)), np.zeros(tasks, np.int64)
-            kernel(
-                tasks, {"seed": seed, "sums": rows, "undefined": undefined}, threads, () if more else _ROWS
-            )
+            undefined = np.zeros(tasks, np.int64)
+            arguments = {"seed": seed, "undefined": undefined}
+            rows = kernel.summed(tasks, arguments, table, threads, () if more else _ROWS)
             counts = rows[:, :, self.layout.offsets["undefined"]]
             if np.count_nonzero(counts):
-                task = int(np.argmax(counts))
-                self.undefined = (int(undefined[task]), starts[start[task]])
+                row = int(np.argmax(counts))  # of one task, or of several that a GPU has merged
+                path = undefined.reshape(counts.size, -1)[row].max()
+                self.undefined = (int(path), starts[row // counts.shape[1]])
             return Sums.merged(self.layout, rows)
 
         return launch

@@ -29,12 +29,18 @@ def with_policy(model: Model, solution: Solution, search: Search, guide: Guide) 
         lost = runs.violation_fraction + max(runs.cost - search.value, 0) / scale / 2
         return lost if lost >= 0 else float("inf")
 
-    best = None
+    best, setting = None, search.setting
     steps = None if model.endless else min(2 * guide.grid.steps, _MOST_STEPS)
     for candidate in _guides(search, guide):
         feedback = route_feedback(candidate, search.diffusion.controls)
         runs = simulate(
-            model, feedback, _RUNS, search.setting.run.seed, steps=steps, threads=search.setting.threads
+            model,
+            feedback,
+            _RUNS,
+            setting.run.seed,
+            steps=steps,
+            threads=setting.threads,
+            device=setting.device,
         )
         if best and loss(runs) > loss(best[1]) - 0.01 and loss(best[1]) < 0.5:
             break

@@ -229,10 +229,10 @@ class RolloutKernel:
         fine, coarse = (self.row[level] - before[level] for level in (0, 1))
         with k.when((fine < 0) | (coarse < 0)):
             powers, factors = k.input("powers", F64), (maths.exp(fine), maths.exp(coarse))
-            with k.loop(self.layout.records - 2) as column:
+            with k.spread(self.layout.records - 2) as column:
                 a, b = powers[column], powers[column + (self.layout.records - 2)]
                 self.row[column + 2] *= _small_power(factors[0], a) * _small_power(factors[1], b)
-            with k.loop(2 * self.records * self.features) as column:
+            with k.spread(2 * self.records * self.features) as column:
                 self.row[column + self.layout.records] *= factors[0]
         with k.loop(self.tracks) as track:
             excess = self.weights[track] - self.row[track >> 1]

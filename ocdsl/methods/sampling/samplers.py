@@ -18,6 +18,7 @@ from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.model import Distribution, Model
 
 _LAUNCH_WORK = 3e10  # operations between two reports of progress
+_HASTE = {"cpu": 1, "cuda": 64}  # a factor on that, where it changes no path
 _LAUNCH_ENTRIES = 2**21  # of the sums of all starts
 _LEAST_ESS, _SAFE_ESS = 10, 100
 _TOP_UP_WORK, _PATH_WORK, _RECORD_WORK = 3e11, 1000, 25
@@ -92,6 +93,7 @@ class Sampler:
             setting.real,
             records=recorded(grid, setting),
             mixture=mixture,
+            device=setting.device,
         )
         self._summing_work = _PATH_WORK + _RECORD_WORK * self.rollouts.records * self.rollouts.features
         self._path_work = self.rollouts.step_work * grid.steps + self._summing_work
@@ -100,7 +102,8 @@ class Sampler:
 
     def estimate(self, samples: int) -> Estimate:
         start = starts(self.model, 0, 1)
-        for count in self._batches(self._drawn, samples, _LAUNCH_WORK / self._path_work):
+        most = _LAUNCH_WORK * _HASTE[self.setting.device] / self._path_work
+        for count in self._batches(self._drawn, samples, most):
             more = self._launch(start, count)
             self._sums = more if self._sums is None else self._sums + more
         assert self._sums is not None

@@ -8,6 +8,7 @@ import numpy as np
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
+from ocdsl.methods.sampling.devices import available
 from ocdsl.methods.sampling.diffusion import Diffusion
 from ocdsl.methods.sampling.grid import Grid, discrete_grid, endless_grid, finite_grid, switches
 from ocdsl.methods.sampling.guide.guide import Guide
@@ -35,9 +36,8 @@ class Search:
 
     def __init__(self, diffusion: Diffusion, options: Options, run: Run) -> None:
         model, self.diffusion = diffusion.model, diffusion
-        setting = Setting(
-            diffusion.process, diffusion.params, np.dtype(options.precision), options.threads, run
-        )
+        real, device = np.dtype(options.precision), available(options.device)
+        setting = Setting(diffusion.process, diffusion.params, real, options.threads, run, device)
         self.model = model
         self.guide: Guide | None = None
         self.setting, self.options, self.tol = setting, options, options.tol or DEFAULT_TOL
@@ -254,7 +254,9 @@ class Search:
         setting, points = self.setting, starts(self.model, self.setting.run.seed, 16)
         for _ in range(12):
             grid = finite_grid(self.start, self.start + self.scale, np.empty(0), 16)
-            rollouts = Rollouts(setting.process, setting.params, grid, setting.real, tracks=1)
+            rollouts = Rollouts(
+                setting.process, setting.params, grid, setting.real, tracks=1, device=setting.device
+            )
             states = rollouts.traces(points, 0, 64, setting.run.seed, 1)[0][:, -2:, : size(self.model.x)]
             if (states[:, 0] != states[:, 1]).any(axis=1).mean() > 0.5:
                 break
@@ -267,9 +269,8 @@ class Search:
         model, diffusion, seed = self.model, self.diffusion, self.setting.run.seed
         trial = {target.spread: np.ones(target.spread.shape) for target in diffusion.targets}
         grid = self._grid(self.options.steps or 1024)
-        rollouts = Rollouts(
-            diffusion.process, {**diffusion.params, **trial}, grid, self.setting.real, tracks=1
-        )
+        params, setting = {**diffusion.params, **trial}, self.setting
+        rollouts = Rollouts(diffusion.process, params, grid, setting.real, tracks=1, device=setting.device)
         paths = rollouts.paths(starts(model, seed, 1)[0], 0, _TRIAL_PATHS, seed)[:, :, : size(model.x)]
         for target in diffusion.targets:
             time = model.value(target.time)

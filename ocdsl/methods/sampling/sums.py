@@ -47,6 +47,12 @@ class Layout:
             float
         )
 
+    def rates(self, width: int) -> Array:
+        """The powers of the two weights in each entry of a whole row."""
+        rates = np.zeros((2, width))
+        rates[:, 2 : self.records], rates[0, self.records :] = self.powers, 1
+        return rates
+
 
 @dataclass(frozen=True)
 class Sums:

@@ -171,6 +171,8 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
         raise ProblemError(
             f"'walk' stands in for 'samples'; give it alone, from 'steps' up to {_MOST_WALK:g}"
         )
+    if options.device != "cpu":
+        raise ProblemError("a walk is too few paths for a GPU; leave out 'walk' or 'device'")
     built = diffusion(model)
     walk = _Walk(built, options, run)
     visits, logs = walk.walked(doubled=False)

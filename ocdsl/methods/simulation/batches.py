@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from ocdsl.methods.sampling.devices import Device, compiled_for, lanes_on
 from ocdsl.methods.sampling.grid import Grid, switches
 from ocdsl.methods.sampling.process import TINY, clock
 from ocdsl.methods.simulation.kernel import KEPT, LoopKernel
@@ -16,7 +17,7 @@ from ocdsl.methods.simulation.scenario import LAST, SETTLED
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size
-from ocdsl_codegen import F64, Compiled, Type, compile_kernel, share
+from ocdsl_codegen import F64, Compiled, OnGpu, Rows, Type
 
 Decide = Callable[[float, Array], Array]  # from a time and (paths, states), to (paths, controls)
 
@@ -63,9 +64,9 @@ def _shown(entries: int) -> int:
 
 
 @lru_cache(maxsize=8)
-def _compiled(loop: Loop, real: Type) -> tuple[LoopKernel, Compiled]:
-    built = LoopKernel(loop, real)
-    return built, compile_kernel(built.kernel)
+def _compiled(loop: Loop, real: Type, device: Device) -> tuple[LoopKernel, Compiled | OnGpu]:
+    built = LoopKernel(loop, real, lanes_on(device))
+    return built, compiled_for(device, built.kernel)
 
 
 class Engine:
@@ -78,9 +79,10 @@ class Engine:
         threads: int | None = None,
         real: Type = F64,
         tables: Mapping[Expr, Array] | None = None,
+        device: Device = "cpu",
     ) -> None:
         self.loop, self.seed, self.threads = loop, seed, threads
-        self.built, self.compiled = _compiled(loop, real)
+        self.built, self.compiled = _compiled(loop, real, device)
         self.params = {**(tables or {}), **loop.plant.params}
         self.step_work = self.built.step_work + _NORMAL_WORK * self.built.noises + 10
         self.start = float(loop.model.value(loop.model.time.start))
@@ -150,13 +152,13 @@ class Batches:
 
     def _launch(self, first: int, count: int, shown: int, steps: range, carried: Array, held: Array) -> Tally:
         built, shape = self._built, (len(self.times), self._built.features)
-        lanes = built.kernel.lanes
-        tasks, blocks = share(math.ceil(count / lanes), self.work * lanes)
+        lanes, table = built.kernel.lanes, Rows("sums", 1, np.empty((0, 6 * self._entries)))
+        tasks, blocks = self._kernel.share(math.ceil(count / lanes), self.work * lanes, table.most)
         outcomes, paths = np.zeros((count, built.outcomes), built.real), np.zeros((shown, *shape), built.real)
-        sums = np.zeros((tasks, *shape, 2, 3))
         arguments = {"first step": steps.start, "last step": steps.stop, "first path": first, "count": count}
-        arrays = {"outcomes": outcomes, "paths": paths, "sums": sums, "carried": carried, "held": held}
-        self._kernel(tasks, {**arguments, **arrays, "blocks": blocks, "shown": shown}, self._engine.threads)
+        arrays = {"outcomes": outcomes, "paths": paths, "carried": carried, "held": held}
+        given = {**arguments, **arrays, "blocks": blocks, "shown": shown}
+        sums = self._kernel.summed(tasks, given, table, self._engine.threads)[0].sum(axis=0)
         quantities = outcomes.astype(float, copy=False)
         quantities[:, 2:] += self._engine.loop.plant.constants
-        return Tally(self.times, quantities, sums.sum(axis=0), paths.astype(float, copy=False))
+        return Tally(self.times, quantities, sums.reshape(*shape, 2, 3), paths.astype(float, copy=False))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
@@ -10,6 +10,7 @@ from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import METHODS, driver
 from ocdsl.methods.controller import Controller
 from ocdsl.methods.method import Method, Progress
+from ocdsl.methods.sampling.devices import Device, available
 from ocdsl.methods.simulation import policies
 from ocdsl.methods.simulation.controllers import CALLS, drive
 from ocdsl.methods.simulation.estimates import MOST_STEPS, first_duration
@@ -36,6 +37,7 @@ class Request:
     period: float | None
     seed: int
     progress: Progress
+    device: Device = "cpu"
 
     def checked(self, model: Model) -> "Request":
         discrete = model.time.discrete
@@ -72,7 +74,13 @@ def simulate(
     changes: Mapping[str, Any],
     request: Request,
 ) -> Simulation:
-    """`changes` are params of the plant alone: the controls are worked out for `model`."""
+    """`changes` are params of the plant alone: the controls are worked out for `model`.
+
+    The option `device` is where the plant runs, whatever the method. A method that has it gets it too.
+    """
+    placed = {key: value for key, value in options.items() if key == "device"}
+    options = {key: value for key, value in options.items() if key != "device"}
+    request = replace(request, device=available(placed.get("device", request.device)))
     request, plant = request.checked(model), recipe.with_params(changes).model() if changes else model
     if [q.shape for q in (*plant.x, *plant.u)] != [q.shape for q in (*model.x, *model.u)]:
         raise ProblemError("the plant's params must not change the size of a state or a control")
@@ -86,9 +94,12 @@ def simulate(
                 raise ProblemError("this problem has no control, so it takes no method and no options")
             found = replace(_run(plant, None, request), control="none")
         elif method := _planner(model, name):
+            assert method.planning is not None
+            options |= _taken(placed, method.planning.options)
             found = _by_controller(recipe, model, plant, method, options, request)
         else:
             _refuse_period(request)
+            options |= placed and _taken(placed, driver.choose(model, name)[0].options)
             solution = driver.solve(model, name, options, request.seed, None, request.progress)
             found = _by_policy(model, plant, solution, request)
     except Unfit as unfit:
@@ -96,6 +107,10 @@ def simulate(
         raise ProblemError.at(plant.source, Diagnostic(unfit.span, message, "")) from None
     random = found.runs > 1 or Feature.NOISE in features(plant) or Feature.RANDOM_START in features(plant)
     return replace(found, seed=request.seed if random or found.seed else None)
+
+
+def _taken(options: dict[str, Any], settings: type[Any]) -> dict[str, Any]:
+    return {field.name: options[field.name] for field in fields(settings) if field.name in options}
 
 
 def _planner(model: Model, name: str | None) -> Method[Any] | None:
@@ -119,6 +134,7 @@ def _run(plant: Model, policy: StateFunction | None, request: Request) -> Simula
         steps=request.steps,
         duration=request.duration,
         progress=request.progress,
+        device=request.device,
     )
 
 
@@ -189,6 +205,7 @@ def _by_controller(
         duration=duration,
         period=period,
         progress=request.progress,
+        device=request.device,
     )
     return replace(
         found, control=f"the controller {method.name}", seed=request.seed if method.random else None

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.method import Progress, Run
+from ocdsl.methods.sampling.devices import Device
 from ocdsl.methods.sampling.grid import Grid, discrete_grid
 from ocdsl.methods.simulation.batches import Batches, Engine, Tally
 from ocdsl.methods.simulation.estimates import MOST_STEPS, Estimate, first_duration
@@ -37,6 +38,7 @@ def drive(
     duration: float | None = None,
     period: float | None = None,
     progress: Progress = Run.progress,
+    device: Device = "cpu",
 ) -> Simulation:
     """`controller(x, t)` is called every `period`, and `reset()` before each run.
 
@@ -62,7 +64,7 @@ def drive(
             seconds.append(time.perf_counter() - began)
         return np.asarray(last)[None]
 
-    found = sampled(lasting(model, duration), decide, runs, seed, duration, period, progress, batch=1)
+    found = sampled(lasting(model, duration), decide, runs, seed, duration, period, progress, 1, device)
     figures = {"period": period, "failed_calls": failures, "seconds_a_call": float(np.median(seconds or [0]))}
     notes = [f"{failures:,} of the controller's calls gave no plan; the last control was held."] * bool(
         failures
@@ -79,9 +81,10 @@ def sampled(
     period: float,
     progress: Progress,
     batch: int = _BATCH,
+    device: Device = "cpu",
 ) -> Simulation:
     """For a policy that only Python can evaluate."""
-    engine = Engine(closed(model, (held(model),)), seed)
+    engine = Engine(closed(model, (held(model),)), seed, device=device)
     length = duration or first_duration(model)
     end = engine.start + length if model.endless else float(model.value(model.time.end))
     if length / (1 if model.time.discrete else period) > MOST_STEPS:

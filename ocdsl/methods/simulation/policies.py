@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.method import Progress, Run
+from ocdsl.methods.sampling.devices import Device
 from ocdsl.methods.simulation.batches import Engine
 from ocdsl.methods.simulation.controllers import sampled
 from ocdsl.methods.simulation.estimates import MOST_STEPS, Estimate, Estimator, first_duration
@@ -35,6 +36,7 @@ def simulate(
     duration: float | None = None,
     threads: int | None = None,
     progress: Progress = Run.progress,
+    device: Device = "cpu",
 ) -> Simulation:
     """With no policy, each control is as near zero as it may be. Raises Unfit for what it cannot run.
 
@@ -50,9 +52,10 @@ def simulate(
     law = policy.formula(model.time.symbol, model.x) if policy else None
     if policy and not law:
         period = 1 if model.time.discrete else (duration or first_duration(model)) / (steps or _HELD_STEPS)
-        return sampled(model, policy, runs, seed, duration, period, progress)
+        return sampled(model, policy, runs, seed, duration, period, progress, device=device)
     loop = closed(model, tuple(law[0]) if law else ())
-    engine, runs = Engine(loop, seed, threads, tables=law[1] if law else None), runs if loop.random else 1
+    engine = Engine(loop, seed, threads, tables=law[1] if law else None, device=device)
+    runs = runs if loop.random else 1
     covered = _covered(model, policy, engine.start, duration)
 
     def goal(pilot: Estimate) -> float:

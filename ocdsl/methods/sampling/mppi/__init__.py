@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from ocdsl.methods.method import ControllerOptions, Method, Planner, Planning, Run, option
+from ocdsl.methods.sampling.devices import Device, device_option
 
 if TYPE_CHECKING:
     from ocdsl.model.model import Model
@@ -25,6 +26,7 @@ class PlanOptions(ControllerOptions):
     nominal: bool = option(False, "whether to plan as if the model's own noise were at its median")
     threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
     precision: Literal["float64", "float32"] = option("float64", "float64 or float32, for the paths")
+    device: Device = device_option()  # noqa: RUF009
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ocdsl.methods.method import Run
+from ocdsl.methods.sampling.devices import available
 from ocdsl.methods.sampling.mppi.failure import no_survivor
 from ocdsl.methods.sampling.mppi.memory import Dial, Mode
 from ocdsl.methods.sampling.mppi.reach import natural_reach
@@ -43,6 +44,7 @@ class SampledPlanner:
     _sampler: Sampler
 
     def __init__(self, options: PlanOptions, run: Run) -> None:
+        available(options.device)
         self._options, self._seed = options, run.seed
         self._model: Model | None = None
         self.reset()
@@ -169,7 +171,9 @@ class SampledPlanner:
         if made.natural:
             fraction = float(np.clip(_ENOUGH / options.samples, *_FRACTIONS))
         real = np.dtype(options.precision)
-        sampler = Sampler(made, real, options.samples, capacity, fraction, self._seed, options.threads)
+        sampler = Sampler(
+            made, real, options.samples, capacity, fraction, self._seed, options.threads, options.device
+        )
         memory = sampler.memory
         self._adapts, self._rounds = sigma is None and not made.natural, bool(made.whole.any())
         if old is not None and old.memory.shape == memory.shape and old.plan.shape == sampler.plan.shape:

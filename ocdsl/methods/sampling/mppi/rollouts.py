@@ -95,7 +95,7 @@ class RolloutsKernel:
     def _task(self) -> None:
         k, pairs = self.kernel, self.kernel.scalar("pairs", I64)
         self._shift()
-        with k.loop(len(Sum) + self.entries) as entry:
+        with k.spread(len(Sum) + self.entries) as entry:
             self.row[entry] = 0
         self.row[Sum.LEAST] = float(np.finfo(self.real).max)
         for j in k.each(self.levers):
@@ -118,7 +118,7 @@ class RolloutsKernel:
         """The last plan at the times of this one. Its last control is held."""
         k, last = self.kernel, self.memory[Dial.HELD] - 1
         held = Window(self.memory, self.layout.plan)
-        with k.loop(self.steps) as step:
+        with k.spread(self.steps) as step:
             place = clamp(self.memory[Dial.SHIFT] + step.astype(F64) * self.memory[Dial.STRETCH], 0, last)
             before, after = (f(place).astype(I32) * self.levers for f in (maths.floor, maths.ceil))
             for j in k.each(self.levers):

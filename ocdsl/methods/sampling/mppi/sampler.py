@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ocdsl.methods.sampling.devices import Device, compiled_for, lanes_on
 from ocdsl.methods.sampling.mppi.memory import Dial, Mode, Sum
 from ocdsl.methods.sampling.mppi.rollouts import RolloutsKernel
 from ocdsl.methods.sampling.mppi.scope import CLOSES, GRACE, NUMBER, OPENS, Task
@@ -15,7 +16,7 @@ from ocdsl.methods.sampling.mppi.update import LANES, NARROWEST, PARTS, UpdateKe
 from ocdsl.methods.sampling.process import DT, END, MIDDLE, TINY, clock
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size
-from ocdsl_codegen import Compiled, Type, compile_kernel, share
+from ocdsl_codegen import Compiled, OnGpu, Type, chained
 
 _NORMAL_WORK = 35  # operations
 _PILOTS = 40  # paths that count, among those that set the temperature
@@ -24,8 +25,8 @@ _ROUNDED = 0.4  # the narrowest noise that still changes a rounded lever often
 
 
 @cache
-def _update_kernel(real: Type) -> Compiled:
-    return compile_kernel(UpdateKernel(real).kernel)
+def _update_kernel(real: Type, device: Device) -> Compiled | OnGpu:
+    return compiled_for(device, UpdateKernel(real).kernel)
 
 
 class Sampler:
@@ -40,9 +41,10 @@ class Sampler:
         fraction: float,
         seed: int,
         threads: int | None,
+        device: Device = "cpu",
     ) -> None:
         """Plans have at most `capacity` steps, and `fraction` of the paths are to count."""
-        built = RolloutsKernel(task, real)
+        built = RolloutsKernel(task, real, lanes_on(device))
         layout, levers, states = built.layout, built.levers, size(task.model.x)
         self.task, self.capacity, self.paths = task, capacity, samples + samples % 2
         memory = self.memory = np.zeros(layout.plan + capacity * levers)
@@ -60,7 +62,7 @@ class Sampler:
         tiny = np.sqrt(np.finfo(real).eps)
         self.tables.set({**task.plant.params, TINY: tiny, NUMBER: self._ticks[:-1], **self._clock(0, 1)})
 
-        rollouts, lanes = compile_kernel(built.kernel), built.kernel.lanes
+        rollouts, lanes = compiled_for(device, built.kernel), built.kernel.lanes
         step_work = _NORMAL_WORK * (levers + built.noises) + built.tracks * built.step_work
         self.work, self.grace = step_work * capacity * self.paths / 2, 0
         # A rounded lever must not be searched so finely that nothing changes.
@@ -78,27 +80,28 @@ class Sampler:
             **{part: getattr(layout, part) for part in PARTS},
         }
         launches, pilots = [], []
-        for pairs in (self.paths // 2, min(self.paths // 2, _PROBES), 1):
-            tasks, blocks = share(math.ceil(pairs / lanes), step_work * capacity * lanes)
+        for pairs, read in (
+            (self.paths // 2, []),
+            (min(self.paths // 2, _PROBES), ["pilot"]),
+            (1, ["trace"]),
+        ):
+            # The update joins the tasks one by one, so their best number grows as the root of the work.
+            count = math.ceil(pairs / lanes)
+            tasks, blocks = rollouts.share(count, step_work * capacity * lanes, 8 * math.isqrt(count))
             pilot = np.zeros(2 * min(pairs, math.ceil(_PILOTS / fraction / 2)), real)
             arguments = fixed | {"pairs": pairs, "paths": 2 * pairs, "tasks": tasks, "blocks": blocks}
             arguments |= {"sums": np.zeros(tasks * width), "pilot": pilot}
             arguments |= {"costs": math.ceil(len(pilot) / LANES)}
             pilots.append(pilot)
-            first = rollouts.prepared(tasks, arguments, threads)
-            launches.append((first, _update_kernel(real).prepared(1, arguments)))
-        self._whole, self._few, self._one = launches
+            stages = [(rollouts, tasks), (_update_kernel(real, device), 1)]
+            launches.append(chained(stages, arguments, ["memory", *read], self.tables.editions, threads))
+        self.update, self._few, self._one = launches
         self._pilot = pilots[1]
-
-    def update(self) -> None:
-        for launch in self._whole:
-            launch()
 
     def probe(self) -> NDArray[Any]:
         """The costs of a few pairs of paths around the plan, which stays as it is."""
         rate, self.memory[Dial.RATE] = self.memory[Dial.RATE], 0
-        for launch in self._few:
-            launch()
+        self._few()
         self.memory[Dial.RATE] = rate
         return self._pilot.copy()
 
@@ -106,8 +109,7 @@ class Sampler:
         """The states along the plan with no noise, and its cost. The memory stays as it is."""
         saved = self.memory.copy()
         self.memory[Dial.MODE] = Mode.TRACE
-        for launch in self._one:
-            launch()
+        self._one()
         cost = float(self.memory[Dial.LEAST]) if self.memory[Dial.SURVIVORS] else math.inf
         self.memory[:] = saved
         return np.vstack([self.state, self._trace[: int(saved[Dial.STEPS])]]), cost

@@ -44,7 +44,16 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
     runs = options.runs or int(
         np.clip(_EFFORT / run_work, _FEWEST_RUNS, _MOST_RUNS if random else _FEWEST_RUNS)
     )
-    found = drive(model, controller, planner.reset, runs, run.seed, period=period, progress=run.progress)
+    found = drive(
+        model,
+        controller,
+        planner.reset,
+        runs,
+        run.seed,
+        period=period,
+        progress=run.progress,
+        device=options.device,
+    )
     names = [control.name for control in model.controls]
     # Without noise, runs differ only in the routes that they pick, and the mean of two routes is neither.
     path = found.trajectory if random else {name: paths[:, 0] for name, paths in found.examples.items()}

@@ -69,15 +69,15 @@ class UpdateKernel:
         """The noise is averaged before it is cut off at the bounds, so that a plan can reach them."""
         k, parts, entries = self.kernel, self.parts, self.steps * self.levers
         plan, rate = parts["plan"], select(total > 0, self.memory[Dial.RATE] / total, 0)
-        with k.loop(entries) as entry:
+        with k.spread(entries) as entry:
             plan[entry] = 0
         with k.loop(self.tasks) as task:
             fade = self._fade(task)
-            with k.when(fade > 0), k.loop(entries) as entry:
+            with k.when(fade > 0), k.spread(entries) as entry:
                 plan[entry] += fade * self._row(task)[len(Sum) + entry]
         with k.loop(self.levers) as j:
             reach, low, high = (parts[name][j] for name in ("reach", "low", "high"))
-            with k.loop(self.steps) as step:
+            with k.spread(self.steps) as step:
                 entry = step * self.levers + j
                 shifted = self._row(0)[len(Sum) + entries + entry]
                 plan[entry] = clamp(shifted + rate * reach * plan[entry], low, high)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from ocdsl.methods.method import Method, Run, option
+from ocdsl.methods.sampling.devices import Device, device_option
 
 if TYPE_CHECKING:
     from ocdsl.model.model import Model
@@ -35,6 +36,7 @@ class Options:
     guide: Literal["auto"] | None = option("auto", "auto, or none to learn without path_integral's help")
     threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
     precision: Literal["float64", "float32"] = option("float64", "float64 or float32, for the paths")
+    device: Device = device_option()  # noqa: RUF009
 
 
 def _fit(model: Model) -> object:

@@ -165,9 +165,9 @@ class LearningKernel:
         before = self.row[0]
         least = self.row[0] = maths.minimum(lane_min(action), before)
         with k.when((least < before) & (before < NO_ACTION)):
-            with k.loop(head) as column:
+            with k.spread(head) as column:
                 self.row[column] *= maths.exp(rates[column] * (least - before))
-            with k.loop(self.layout.width - head) as column:
+            with k.spread(self.layout.width - head) as column:
                 self.row[column + head] *= maths.exp(self.tempering * (least - before))
 
         def weight(rate: Value) -> Value:

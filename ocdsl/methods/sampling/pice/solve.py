@@ -38,9 +38,15 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
 
 def _feedback(training: Training) -> Solution:
     """The optimum, with the policy and what that costs."""
-    policy, steps = training.form.policy(training.params), training.options.steps
+    policy, options, seed = training.form.policy(training.params), training.options, training.run.seed
     runs = simulate(
-        training.model, policy, _RUNS, training.run.seed, steps=steps, threads=training.options.threads
+        training.model,
+        policy,
+        _RUNS,
+        seed,
+        steps=options.steps,
+        threads=options.threads,
+        device=options.device,
     )
     paths: dict[str, Any] = {
         "t": runs.t,

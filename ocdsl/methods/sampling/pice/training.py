@@ -53,6 +53,7 @@ class Training:
             guide=None,
             threads=options.threads,
             precision=options.precision,
+            device=options.device,
         )
         self.steered = replace(
             built,
@@ -108,7 +109,9 @@ class Training:
     def pilot(self, real: Type) -> tuple[Array, Array, Array]:
         """The times, states and actions of a few paths under the controller as it stands."""
         setting, model, seed = self.setting, self.form.model, self.run.seed
-        rollouts = Rollouts(setting.process, self.params, self.grid, real, tracks=1, records=32)
+        rollouts = Rollouts(
+            setting.process, self.params, self.grid, real, tracks=1, records=32, device=setting.device
+        )
         records, actions, _ = rollouts.traces(
             starts(model, seed, _PILOT_STARTS), _FIRST_PILOT_PATH, _PILOT_PATHS, seed, setting.threads
         )

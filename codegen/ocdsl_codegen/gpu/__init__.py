@@ -1,0 +1,1 @@
+"""Running kernels on an NVIDIA GPU. Only `driver.py` speaks to CuPy."""
