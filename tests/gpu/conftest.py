@@ -69,11 +69,9 @@ class StandIn:
 
     def compile(self, source, options):
         name, listed = re.search(r"__global__ .* (kernel_\w+)\((.*)\) \{", source).groups()
-        types = ["void *" if "*" in p else p.split()[0] for p in listed.split(", ")]
-        casts = [
-            f"*({p.split()[0] if '*' not in p else p.split('*')[0] + '*'} *)" for p in listed.split(", ")
-        ]
-        values = ", ".join(f"{cast}values[{n}]" for n, cast in enumerate(casts))
+        declared = [re.match(r"(const )?\w+( \*)?", parameter)[0] for parameter in listed.split(", ")]
+        types = ["void *" if "*" in type else type for type in declared]
+        values = ", ".join(f"*({type} *)values[{n}]" for n, type in enumerate(declared))
         source += f'extern "C" void call_{name}(void **values) {{ {name}({values}); }}\n'
         source += f'extern "C" const char *types() {{ return "{",".join(types)}"; }}\n'
         path = self.built(source, *options, "-Og", "-include", str(HERE / "cuda.h"))

@@ -35,4 +35,7 @@ inline int any_lane(int place, int x) {
 #define __shfl_sync(mask, x, lane) from_lane(__LINE__, x, lane)
 #define __shfl_xor_sync(mask, x, bits) from_lane(__LINE__, x, threadIdx.x ^ (bits))
 #define __any_sync(mask, x) any_lane(__LINE__, x)
+inline float __fmul_rn(float a, float b) { return fmaf(a, b, -0.0f); }
+inline double __dmul_rn(double a, double b) { return fma(a, b, -0.0); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline void atomicAdd(double *place, double x) { *place += x; }

@@ -32,7 +32,7 @@ control u
 noise W
 x' = v
 dv = (u - sin(x)/(2 + cos(x)))*dt + dW
-minimize integral(u^2/2 + x^2) + final(mod(x, 3))
+minimize integral(u^2/2 + x^2) + final(mod(x, 3)^2.3)
 """).model
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -82,7 +82,7 @@ def test_nvrtc_needs_no_header(source):
         ctypes.CDLL(str(builtins))
     nvrtc, program, log = ctypes.CDLL(str(wheels[0])), ctypes.c_void_p(), ctypes.create_string_buffer(2**22)
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)
-    # The last two are those that CuPy adds.
+    # CuPy adds the last two.
     options = [option.encode() for option in (*OPTIONS, "-arch=sm_90", "--device-as-default-execution-space")]
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     nvrtc.nvrtcGetProgramLog(program, log)

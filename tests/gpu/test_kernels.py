@@ -108,7 +108,7 @@ def test_functions_and_noise_hold_from_subnormals_to_infinities(gpu, real):
         Noise(k.scalar("seed", U64), k.value(3, U32), place.astype(U64) << 28),
     )
     results = [f(x) for f in (maths.sin, maths.cos, maths.exp, maths.log, maths.sqrt, maths.tanh)]
-    results += [maths.mod(x, 0.3), 1 / x, select(x > 0, x.like(np.inf), np.nan)]
+    results += [maths.mod(x, 0.3), maths.power(x, 2.3), 1 / x, select(x > 0, x.like(np.inf), np.nan)]
     results += noise.normals(k.value(9, I32), real)
     for row, result in enumerate(results):
         out[row * 256 + place] = result

@@ -157,6 +157,13 @@ def test_simulate_runs_the_policy_of_a_method_that_has_no_device(gpu):
     assert count(gpu, "launch")
 
 
+def test_a_mean_with_nothing_to_choose(gpu):
+    problem = ocdsl.parse("time t in [0, 1]\nstate x = 1\nnoise W\ndx = -x*dt + dW\nminimize final(x^2)")
+    found, wanted = (problem.solve("path_integral", samples=500, steps=8, seed=1, device=d) for d in DEVICES)
+    same([found.objective, found.error], [wanted.objective, wanted.error])
+    assert count(gpu, "launch")
+
+
 def no_driver():
     raise RuntimeError("cudaErrorInsufficientDriver")
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ocdsl_codegen.kernel import Argument, Kernel
 from ocdsl_codegen.targets import c
-from ocdsl_codegen.values import F32, F64, Region, Value
+from ocdsl_codegen.values import F32, F64, U64, Region, Value
 
 WARP = 32
 _MOST_LOCAL = 1024  # bytes; a thread's own memory is reserved for every thread that the GPU could hold
@@ -49,10 +49,20 @@ template <class T> __device__ __forceinline__ T reduce_min(T x) {
 
 template <class T> __device__ __forceinline__ T reduce_or(T x) { return __any_sync(all, x) != 0; }
 
+__device__ __forceinline__ uint64_t wide_product(uint32_t a, uint32_t b) {
+    return (uint64_t)__umulhi(a, b) << 32 | a * b;
+}
+
 /* For rare inputs, and kept out of the hot code. */
-template <class T> static __device__ __noinline__ T slow_sin(T x) { return sin(x); }
-template <class T> static __device__ __noinline__ T slow_cos(T x) { return cos(x); }
-template <class T> static __device__ __noinline__ T slow_fmod(T x, T y) { return fmod(x, y); }
+template <class T> static __device__ __noinline__ T slow_sin(T x, bool rare, T fast) {
+    return rare ? sin(x) : fast;
+}
+template <class T> static __device__ __noinline__ T slow_cos(T x, bool rare, T fast) {
+    return rare ? cos(x) : fast;
+}
+template <class T> static __device__ __noinline__ T slow_fmod(T x, T y, bool rare, T fast) {
+    return rare ? fmod(x, y) : fast;
+}
 }
 """
 
@@ -83,6 +93,13 @@ def parameters(kernel: Kernel) -> list[Argument]:
 
 def _is_local(argument: Argument) -> bool:
     return argument.length is not None and argument.length * argument.type.itemsize <= _MOST_LOCAL
+
+
+def _is_word(value: Value) -> bool:
+    """Whether it surely fits 32 bits."""
+    return any(
+        v.op == "constant" and v.detail < 2**32 for v in (value.args if value.op == "and" else [value])
+    )
 
 
 def _parameter(argument: Argument) -> str:
@@ -124,13 +141,8 @@ class _Printer(c._Printer):
         return super().name(value)
 
     def region(self, region: Region) -> list[str]:
-        printed = (o for o in region.operations if o in self.live and not self.is_idle(o))
+        printed = (o for o in region.operations if o in self.live and o.op != "index")
         return [line for operation in printed for line in self.statement(operation)]
-
-    def is_idle(self, o: Value) -> bool:
-        """A thread redoes a rare input by itself, so the warp need not vote on it."""
-        votes = o.op == "reduce" and all(u.op == "redo" and o not in u.args[1:] for u in self.users[o])
-        return votes or o.op == "index"
 
     def statement(self, o: Value) -> list[str]:
         if o.op in ("reduce", "redo"):
@@ -190,5 +202,12 @@ class _Printer(c._Printer):
             case "reduce":
                 return f"lanes::reduce_{o.detail}({args[0]})"
             case "redo":
-                return f"{args[1]} ? lanes::slow_{o.detail}({', '.join(args[3:])}) : {args[2]}"
+                # A branch that the whole warp takes needs no point at which to meet again.
+                slow = f"lanes::slow_{o.detail}({', '.join(args[3:])}, {args[1]}, {args[2]})"
+                return f"{args[0]} ? {slow} : {args[2]}"
+            case "fma" if o.args[2] is self.kernel.value(-0.0, o.type):
+                # A product that must not be fused with a later sum.
+                return f"__{'f' if o.type == F32 else 'd'}mul_rn({args[0]}, {args[1]})"
+            case "mul" if o.type == U64 and all(map(_is_word, o.args)):
+                return f"lanes::wide_product({args[0]}, {args[1]})"
         return super().expression(o, args)
