@@ -73,8 +73,11 @@ def test_the_evaluator_and_c_take_the_whole_kernel(monkeypatch):
     sampled = rollouts(text)
     compiled = sampled.prepare(START[None], 0, 50)(1, 1)
     kernel = RolloutKernel(diffusion(ocdsl.parse(text).model).process, F64).kernel
+    names = [argument.name for argument in kernel.arguments]
     monkeypatch.setattr(
-        Compiled, "given", lambda _, given: lambda tasks, rest, *_: evaluate(kernel, tasks, given | rest)
+        Compiled,
+        "launch",
+        lambda _, tasks, bound, *rest: evaluate(kernel, tasks, dict(zip(names, bound, strict=True))),
     )
     assert sampled.prepare(START[None], 0, 50)(1, 1).rows == pytest.approx(compiled.rows, rel=1e-9)
     if shutil.which("gcc"):
