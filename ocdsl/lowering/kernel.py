@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -166,9 +166,9 @@ class Scope:
                 for place, value in enumerate(source):
                     target[place] = value
 
-    def inside(self, bindings: Mapping[Expr, Value | Window] | None = None) -> Scope:
+    def inside(self, bindings: Mapping[Expr, Value | Window] | None = None) -> Self:
         """For use within a loop or a branch, whose values this scope must not remember."""
-        return Scope(self._lowering, self._known.new_child(dict(bindings or {})), self._row)
+        return type(self)(self._lowering, self._known.new_child(dict(bindings or {})), self._row)
 
     def _value(self, expr: Expr, type: Type | None = None) -> Value:
         value: Value = self._known[expr]
@@ -278,7 +278,7 @@ class Scope:
         return total.value
 
     @contextmanager
-    def _loop(self, index: Expr, body: Expr) -> Iterator[tuple[Scope, Value]]:
+    def _loop(self, index: Expr, body: Expr) -> Iterator[tuple[Self, Value]]:
         """A loop over an index, once the parts of `body` that do not change in it are computed."""
 
         def invariant(expr: Expr) -> bool:
@@ -293,12 +293,12 @@ class Scope:
         with self._kernel.loop(index.data.length) as count:
             yield self._without(index).inside({index: count + index.data.first}), count
 
-    def _without(self, index: Expr) -> Scope:
+    def _without(self, index: Expr) -> Self:
         """The same index may be bound again inside its own loop; what it meant outside is then forgotten."""
         if index not in self._known:
             return self
         known = {expr: value for expr, value in self._known.items() if index not in expr.free}
-        return Scope(self._lowering, ChainMap(known), self._row)
+        return type(self)(self._lowering, ChainMap(known), self._row)
 
 
 def _extent(expr: Expr) -> int:

@@ -1,6 +1,7 @@
 """A kernel as C99 that needs only libm. Each run of varying operations becomes one loop over the lanes."""
 
 import math
+from collections.abc import Iterable
 
 from ocdsl_codegen.kernel import Argument, Kernel, Variable
 from ocdsl_codegen.values import BOOL, F32, F64, Region, Type, Value
@@ -10,13 +11,39 @@ _OPERATORS |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne"
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "fma": "fma"}
 _EACH_LANE = "for (int lane = 0; lane < {}; ++lane)"
 
+PRELUDE = """\
+#if defined(__GNUC__) && !defined(__clang__)
+/* Lets gcc vectorise and fuse. Unlike fast maths, these keep inf and NaN. */
+#pragma GCC optimize("no-math-errno", "no-trapping-math", "fp-contract=fast")
+#endif
+
+#include <math.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define restrict __restrict
+#endif
+#define DEFINE_VIEW(From, To) \\
+    static inline To view_##From##_##To(From x) { union { From from; To to; } u; u.from = x; return u.to; }
+"""
+
 
 def print_c(kernel: Kernel) -> str:
     """A file that defines `void NAME(int32_t task, ...)`. An array is a pointer and an `int32_t` size.
 
     The caller supplies scratch, with `size` entries for each lane.
     """
-    return _Printer(kernel).file()
+    return f"{PRELUDE}\n{c_views([kernel])}\n\n{c_function(kernel)}\n"
+
+
+def c_function(kernel: Kernel) -> str:
+    """The function alone, for a file that has the `PRELUDE` and its `c_views`."""
+    return _Printer(kernel).definition()
+
+
+def c_views(kernels: Iterable[Kernel]) -> str:
+    pairs = {(_type(o.args[0].type), _type(o.type)) for k in kernels for o in k.live() if o.op == "view"}
+    return "\n".join(f"DEFINE_VIEW({source}, {target})" for source, target in sorted(pairs))
 
 
 def _type(type: Type) -> str:
@@ -70,15 +97,14 @@ class _Printer:
         # The varying values that outlive their lane loop, and so are arrays.
         self.arrays: set[Value] = set()
 
-    def file(self) -> str:
+    def definition(self) -> str:
         arguments = self.kernel.arguments
         unused = ["task", *(a.symbol for a in arguments)]
         unused += ["n" + a.symbol for a in arguments if a.kind != "scalar"]
         body = [" ".join(f"(void){name};" for name in unused)]
         body += [self.declaration(v.type, name, v.varying) for v, name in self.variables.items()]
         head = f"void {self.kernel.name}({', '.join(['int32_t task', *map(_parameter, arguments)])})"
-        lines = _braced(head, body + self.region(self.kernel.body))
-        return "\n".join(["#include <math.h>", "#include <stdint.h>", "", *lines, ""])
+        return "\n".join(_braced(head, body + self.region(self.kernel.body)))
 
     def declaration(self, type: Type, name: str, varying: bool) -> str:
         return f"{_type(type)} {name}{f'[{self.kernel.lanes}]' if varying else ''};"
@@ -160,7 +186,7 @@ class _Printer:
             case "cast":
                 return f"({type}){args[0]}"
             case "view":
-                return f"((union {{ {_type(o.args[0].type)} from; {type} to; }}){{{args[0]}}}).to"
+                return f"view_{_type(o.args[0].type)}_{type}({args[0]})"
             case "redo":
                 return f"{args[1]} ? {_function(o.detail, o.type, args[3:])} : {args[2]}"
             case "neg":

@@ -1,0 +1,1 @@
+"""Source files that run with nothing of this package: routines, and the kernels that they launch."""
