@@ -21,7 +21,7 @@ from ocdsl.methods.sampling.launches import Rollouts
 from ocdsl.methods.sampling.samplers import starts
 
 PROBLEMS = Path(__file__).parent.parent / "problems"
-FLAGS = ["-std=c99", "-O3", "-march=native", "-fno-math-errno", "-shared", "-fPIC"]
+FLAGS = ["-std=c99", "-O3", "-march=native", "-shared", "-fPIC"]
 SAMPLES, STEPS, PLANS, TURNS = 2**15, 100, 20, 15
 Job = Callable[[], object]
 

@@ -1,7 +1,7 @@
 /* Swings a pole up on a cart with generated code. It needs only libm.
  *
  * ocdsl generate problems/cart_pole_mppi.oc --target c -o examples/cart_pole.c
- * cc -O3 -march=native -fno-math-errno examples/swing_up.c examples/cart_pole.c -lm -o swing_up
+ * cc -O3 -march=native examples/swing_up.c examples/cart_pole.c -lm -o swing_up
  */
 
 #include <stdio.h>

@@ -65,6 +65,10 @@ def test_params_of_another_form_are_refused(scalar, params):
         scalar.cost_to_go(params=params)
 
 
+def test_collapsed_weights_have_no_finite_error(scalar):
+    assert scalar.cost_to_go([300.0], samples=1000)[1] == math.inf
+
+
 def test_a_seed_gives_the_products_paths(problem, scalar):
     built = diffusion(problem(SCALAR).with_params(toll=2, when=0.37).model)
     grid = finite_grid(0, 1, np.array([0.37]), 50)

@@ -1,6 +1,7 @@
 """Generated files in programs of their own."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -46,7 +47,7 @@ def test_the_numpy_example(problem, run, tmp_path):
 
 def test_the_c_example(problem, run, gcc, tmp_path):
     problem("cart_pole_mppi").generate("c", tmp_path / "cart_pole.c")
-    gcc("-O3", "-march=native", "-fno-math-errno", "-I.", EXAMPLES / "swing_up.c", "cart_pole.c")
+    gcc("-O3", "-march=native", "-I.", EXAMPLES / "swing_up.c", "cart_pole.c")
     assert_balanced(run("./a.out"))
 
 
@@ -60,8 +61,17 @@ def test_two_models_link_into_cpp_under_the_sanitizers(problem, run, gcc, tmp_pa
     run("g++", "-Wall", "-Wextra", "-Werror", *checks, "main.cpp", "slit.o", "wells.o")
     printed = run("./a.out", env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"})
     assert 0 < float(printed) < 50
-    writable = [line for line in run("nm", "-g", "slit.o").splitlines() if " T " in line or " C " in line]
-    assert all(line.split()[-1].startswith("slit_") for line in writable)
+    exported = [line for line in run("nm", "-g", "slit.o").splitlines() if " T " in line or " C " in line]
+    assert all(line.split()[-1].startswith("slit_") for line in exported)
+
+
+def test_gcc_vectorises_the_paths(problem, gcc, tmp_path):
+    if "__FMA__" not in gcc("-march=native", "-dM", "-E", "-x", "c", os.devnull):
+        pytest.skip("needs x86 with fused multiply-adds")
+    problem("risk_sensitive").generate("c", tmp_path / "risk.c")
+    assembly = gcc("-O3", "-march=native", "-S", "risk.c", "-o", "-")
+    # The root is in the long loop that draws the noise.
+    assert re.search(r"vsqrtpd\s+%[yz]mm", assembly)
 
 
 def test_cuda_compiles(problem, run, tmp_path):

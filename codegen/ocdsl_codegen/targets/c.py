@@ -11,10 +11,25 @@ _OPERATORS |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne"
 _FUNCTIONS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "fma": "fma"}
 _EACH_LANE = "for (int lane = 0; lane < {}; ++lane)"
 
+_LONG = 20  # operations of a lane loop whose latency is worth hiding
+
 PRELUDE = """\
 #if defined(__GNUC__) && !defined(__clang__)
 /* Lets gcc vectorise and fuse. Unlike fast maths, these keep inf and NaN. */
-#pragma GCC optimize("no-math-errno", "no-trapping-math", "fp-contract=fast")
+#pragma GCC optimize("no-math-errno", "no-trapping-math", "fp-contract=fast", "no-thread-jumps")
+#if defined(__AVX512F__) && __GNUC__ >= 8
+#pragma GCC target("prefer-vector-width=512")
+#endif
+#ifndef __cplusplus
+double sqrt(double) __attribute__((const));
+float sqrtf(float) __attribute__((const));
+#endif
+#define INDEPENDENT _Pragma("GCC ivdep")
+/* A loop that also fills a narrow array runs several vectors side by side, which hides their latency. */
+#define KEEP(narrow) __asm__("" : : "m"(narrow))
+#else
+#define INDEPENDENT
+#define KEEP(narrow) (void)narrow
 #endif
 
 #include <math.h>
@@ -86,7 +101,7 @@ def _ends_lane_loop(o: Value) -> bool:
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.live = kernel, kernel.live()
-        self.each_lane = _EACH_LANE.format(kernel.lanes)
+        self.each_lane = "INDEPENDENT " + _EACH_LANE.format(kernel.lanes)
         self.variables: dict[Variable, str] = {}
         self.users: dict[Value, set[Value]] = {o: set() for o in self.live}
         for operation in self.live:
@@ -137,7 +152,11 @@ class _Printer:
         inside = set(operations)
         lines = [self.array(o) for o in operations if not self.users[o] <= inside]
         body = [line for operation in operations for line in self.statement(operation)]
-        return lines + _braced(self.each_lane, body) if body else []
+        if len(body) < _LONG:
+            return lines + _braced(self.each_lane, body) if body else []
+        narrow = f"int{16 if self.kernel.lanes <= 32 else 8}_t"
+        loop = _braced(self.each_lane, [*body, f"narrow[lane] = ({narrow})lane;"])
+        return lines + _braced("", [f"{narrow} narrow[{self.kernel.lanes}];", *loop, "KEEP(narrow);"])
 
     def statement(self, o: Value) -> list[str]:
         args = [self.name(arg) for arg in o.args]
@@ -201,20 +220,16 @@ class _Printer:
         return f"{args[0]} {_OPERATORS[o.op]} {args[1]}"
 
     def reduction(self, o: Value) -> list[str]:
-        low, high = "rest[lane]", "rest[lane + half]"
-        both = (
-            f"{low} < {high} ? {low} : {high}"
-            if o.detail == "min"
-            else f"{low} {_OPERATORS[o.detail]} {high}"
-        )
-        body = [
-            self.declaration(o.type, "rest", True),
-            f"{self.each_lane} {low} = {self.name(o.args[0])};",
-            f"for (int half = {self.kernel.lanes // 2}; half > 0; half /= 2)",
-            f"    {_EACH_LANE.format('half')} {low} = {both};",
-            f"{self.name(o)} = rest[0];",
-        ]
-        return [self.declaration(o.type, self.name(o), False), *_braced("", body)]
+        name, source = self.name(o), self.name(o.args[0])
+        if o.type == BOOL:
+            return [f"int32_t {name} = 0;", f"{_EACH_LANE.format(self.kernel.lanes)} {name} |= {source};"]
+        body = [self.declaration(o.type, "rest", True), f"{self.each_lane} rest[lane] = {source};"]
+        # Each half is written out, since gcc vectorises only loops of a known length well.
+        for half in (self.kernel.lanes >> n for n in range(1, self.kernel.lanes.bit_length())):
+            low, high = "rest[lane]", f"rest[lane + {half}]"
+            both = f"{low} < {high} ? {low} : {high}" if o.detail == "min" else f"{low} + {high}"
+            body.append(f"{_EACH_LANE.format(half)} {low} = {both};")
+        return [self.declaration(o.type, name, False), *_braced("", [*body, f"{name} = rest[0];"])]
 
 
 def _braced(head: str, body: list[str]) -> list[str]:

@@ -24,10 +24,11 @@ from ocdsl_codegen.targets.standalone.routine import Parameter, Routine
 
 _SAMPLES, _STEPS, _STEPS_A_DOUBLING = 100_000, 200, 100
 _TRIAL_SAMPLES, _OUTLASTING = 2**13, 0.01
+_LEAST_ESS = 10
 _DOC = (
     "The optimal objective from x0 at the problem's first time, by a path integral over uncontrolled paths. "
-    "The standard error leaves out the bias of the steps, and means little where it nears lambda, since few "
-    "paths then count. Paths that come to NaN have no weight."
+    "The standard error leaves out the bias of the steps. It is infinite if fewer than ten paths count, and "
+    "the value is then not to be trusted. Paths that come to NaN have no weight."
 )
 
 
@@ -72,8 +73,9 @@ def cost_to_go(subject: Subject) -> list[Routine]:
         )
     action = totals[Total.LEAST] - r.library("log", weight / count)
     value[0] = subject.sign * (heat * action + scope.value(split(model.objective.value).constant))
-    variance = r.library("max", totals[Total.SQUARES] / (weight * weight) - 1 / count, r.value(0, F64))
-    error[0] = select(weight > 0, abs(heat) * r.library("sqrt", variance), math.inf)
+    ess = weight * weight / totals[Total.SQUARES]
+    variance = r.library("max", 1 / ess - 1 / count, r.value(0, F64))
+    error[0] = select(ess >= _LEAST_ESS, abs(heat) * r.library("sqrt", variance), math.inf)
     return [r]
 
 

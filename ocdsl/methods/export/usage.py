@@ -36,7 +36,7 @@ def c(name: str, entries: Collection[str], *, cuda: bool) -> str:
         "Compile with nvcc -std=c++17, without fast maths. Paths run on the current device, the rest on the\n"
         "host. The controls and results of rollouts may lie on either. Status -1 is an error of CUDA's."
         if cuda
-        else "Compile with -O3 -march=native -fno-math-errno, never with -ffast-math, and link with -lm."
+        else "Compile with -O3 -march=native, never with -ffast-math, and link with -lm."
     )
     head = f"""\
 {building}

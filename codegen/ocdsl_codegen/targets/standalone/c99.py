@@ -9,7 +9,7 @@ from ocdsl_codegen.targets.c import PRELUDE, c_function, c_views
 from ocdsl_codegen.targets.c import _braced as braced
 from ocdsl_codegen.targets.c import _type as c_type
 from ocdsl_codegen.targets.standalone.routine import Call, Data, Parameter, Program, Routine
-from ocdsl_codegen.targets.standalone.scalar import SIGN, SUM, Statements, Text, harmless, wrapped
+from ocdsl_codegen.targets.standalone.scalar import SIGN, SUM, Statements, Text, harmless, listed, wrapped
 from ocdsl_codegen.values import F32, F64, I32, Type
 
 _MODEST = 2**14  # bytes of stack; a function that needs more also comes in a form that takes a workspace
@@ -59,9 +59,8 @@ class CFiles:
             parts += ["\n".join(braced(head, body)) for _, head, body in self._forms(entry)]
         top = [header + "\n" + self.prelude(kernels)]
         for name, texts in program.names.items():
-            items = " ".join(_string(text) + "," for text in texts)
-            line = f"const char *const {self.prefix}_{name}[] = {{{items} 0}};"
-            top.append("\n".join(wrapped(line, "", "    ")).replace("\0", " "))
+            head = f"const char *const {self.prefix}_{name}[] = {{"
+            top.append("\n".join(listed(head, [*map(_string, texts), "0"], "};")))
         for data, name in self.data.items():
             items = ", ".join(map(_number, data.values.ravel().tolist())) or "0"
             line = f"{'' if data in program.public else 'static '}const double {name}[] = {{{items}}};"
@@ -120,7 +119,10 @@ class CFiles:
             f"{p.name} ? {p.name} : {self.data[p.default]}" if isinstance(p.default, Data) else p.name
             for p in routine.signature
         ]
-        doc = [*wrapped(routine.doc), *wrapped(", ".join(filter(None, map(_described, routine.signature))))]
+        doc = [
+            *wrapped(harmless(routine.doc)),
+            *wrapped(", ".join(filter(None, map(_described, routine.signature)))),
+        ]
         doc += [
             line
             for n, text in enumerate(routine.failures, 1)
@@ -175,9 +177,9 @@ def _number(number: float) -> str:
 
 def _string(text: str) -> str:
     plain = (
-        chr(b) if b < 128 and (chr(b).isalnum() or chr(b) in "_[],") else f"\\{b:03o}" for b in text.encode()
+        chr(b) if b < 128 and (chr(b).isalnum() or chr(b) in "_[], ") else f"\\{b:03o}" for b in text.encode()
     )
-    return '"' + "".join(plain).replace("\\040", "\0") + '"'
+    return '"' + "".join(plain) + '"'
 
 
 class _C(Statements):

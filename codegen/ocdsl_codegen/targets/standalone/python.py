@@ -13,7 +13,7 @@ from typing import ClassVar
 from ocdsl_codegen.kernel import Kernel
 from ocdsl_codegen.targets.llvm import print_llvm
 from ocdsl_codegen.targets.standalone.routine import Call, Data, Parameter, Program, Routine
-from ocdsl_codegen.targets.standalone.scalar import Statements, Text, harmless, indented, wrapped
+from ocdsl_codegen.targets.standalone.scalar import Statements, Text, harmless, indented, listed, wrapped
 from ocdsl_codegen.values import BOOL, F64, Type
 
 _NUMPY = {"min": "minimum", "max": "maximum", "pow": "power"}
@@ -114,11 +114,9 @@ def print_python(program: Program, usage: str) -> str:
     parts = ['"""' + "\n".join([*about, *listing, "", usage]) + '\n"""\n\n' + _IMPORTS]
     constants = [f"{name} = {size}" for name, size in program.sizes.items()]
     for name, texts in program.names.items():
-        constants += wrapped(
-            f"{name} = {tuple(texts)!r}".replace(", ", ",\0").replace("',\0", "', "), "", "    "
-        )
+        constants += listed(f"{name} = (", map(repr, texts), ")")
     constants += [_data(name, d) for d, name in data.items() if d in program.public]
-    parts.append("\n".join(constants).replace("\0", " "))
+    parts.append("\n".join(constants))
     routines = [*program.entries, *(f for f in functions if isinstance(f, Routine) and not f.doc)]
     for routine in routines:
         parts += [_entry(routine, data)] if routine.doc else []
@@ -159,7 +157,7 @@ def _results(routine: Routine) -> str:
 
 def _entry(routine: Routine, data: Mapping[Data, str]) -> str:
     """Python runs this as it stands, and numba compiles it into its callers."""
-    doc = wrapped(f'"""{routine.doc}')
+    doc = wrapped(f'"""{harmless(routine.doc)}')
     body = [doc[0] + '"""'] if len(doc) == 1 else [*doc, '"""']
     passed = []
     for p in routine.signature:

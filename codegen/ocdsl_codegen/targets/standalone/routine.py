@@ -217,6 +217,8 @@ class Program:
 
     def data(self) -> dict[Data, str]:
         """Each with a name of its own. Those that are not public start with an underscore."""
-        used = [p.default for f in self.functions() if isinstance(f, Routine) for p in f.parameters]
+        routines = [f for f in self.functions() if isinstance(f, Routine)]
+        used = [p.default for r in routines for p in r.of("given")]
+        used += [o.detail.default for r in routines for o in r.live() if o.op == "load"]
         private = dict.fromkeys(d for d in used if isinstance(d, Data) and d not in self.public)
         return {d: d.name for d in self.public} | {d: f"_{d.name}{n}" for n, d in enumerate(private)}

@@ -58,6 +58,16 @@ def wrapped(text: str, indent: str = "", hanging: str = "") -> list[str]:
     )
 
 
+def listed(head: str, items: Iterable[str], tail: str) -> list[str]:
+    """Broken only between the items."""
+    lines = [head]
+    for item in items:
+        if len(lines[-1]) + len(item) > WIDTH - 4:
+            lines[-1:] = [lines[-1].rstrip(), "    "]
+        lines[-1] += item + ", "
+    return [*lines[:-1], lines[-1].rstrip() + tail]
+
+
 def indented(lines: Iterable[str]) -> list[str]:
     return ["    " + line for line in lines]
 
