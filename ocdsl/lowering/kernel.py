@@ -247,10 +247,14 @@ class Scope:
             elif at.op == "index" and at.data.first >= 1 and at.data.last <= length:
                 place = self._value(at, I32) - 1
             else:
-                place = clamp(self._value(at, I32), 1, length) - 1
+                place = self._place(at, length)
             flat = flat * length + place
         window: Window = self._known[array]
         return window[flat]
+
+    def _place(self, at: Expr, length: int) -> Value:
+        """From 0, for a position from 1 that may be out of range."""
+        return clamp(self._value(at, I32), 1, length) - 1
 
     def _stored(self, array: Expr) -> Window:
         window = self._lowering.temporary(array.size)

@@ -117,6 +117,15 @@ def walled(problem, module):
     return module(problem(WALLED), samples=256, steps=20)
 
 
+def test_a_noise_that_was_left_out_cannot_come_back(problem, library):
+    call = library(problem(SCALAR).with_params(nu=0), warmup=0)
+    states, costs, controls = np.empty(3), np.empty(1), np.ones(2)
+    for nu, status in ((0, 0), (1, 3)):
+        params = np.array([nu, 0.5, 1, 0, 0.3, 0])
+        assert call("rollouts", 0.0, np.zeros(1), controls, 1, 2, 0.5, params, 0, states, costs) == status
+    assert states == pytest.approx([0, 0.5, 1])
+
+
 def test_rollouts(walled):
     controls = np.random.default_rng(0).uniform(-1, 5, (37, 10, 1))
     states, costs = walled.rollouts(0, [0.1, 0], controls, 0.1)
@@ -139,5 +148,8 @@ def test_the_controller_is_the_products(problem, walled):
         x = walled.step(0, x, u, 0.05)
     assert controller.diagnostics["grace"] > 0
     assert walled.mppi_ess(memory) == pytest.approx(controller.diagnostics["ess"], rel=1e-4)
+    assert numba.njit(lambda kept: walled.mppi_ess(kept))(memory) == walled.mppi_ess(memory)
+    with pytest.raises(ValueError, match="float64"):
+        walled.mppi(memory.astype(int), 0.3, x)
     with pytest.raises(ValueError, match="no sampled path"):
         walled.mppi(memory, 0.3, [5, 5])

@@ -65,6 +65,13 @@ def test_two_models_link_into_cpp_under_the_sanitizers(problem, run, gcc, tmp_pa
     assert all(line.split()[-1].startswith("slit_") for line in exported)
 
 
+@pytest.mark.parametrize("name", ["racing_car", "goddard_three_phase", "two_ovens", "brownian_bridge"])
+def test_other_classes_compile_cleanly(problem, gcc, tmp_path, name):
+    source, header = problem(name).generate("c", tmp_path / "model.c")
+    gcc("-c", source.name)
+    assert "int model_initial_state(" in header.read_text("utf-8")
+
+
 def test_gcc_vectorises_the_paths(problem, gcc, tmp_path):
     if "__FMA__" not in gcc("-march=native", "-dM", "-E", "-x", "c", os.devnull):
         pytest.skip("needs x86 with fused multiply-adds")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 from ocdsl.lowering.kernel import Lowering, Scope, Window
-from ocdsl.model.expr import UNARY, Expr
+from ocdsl.model.expr import REDUCTIONS, UNARY, Expr
 from ocdsl.model.graph import ZERO, apply, get, indices, instances, substitute
 from ocdsl_codegen import F64, I32, Type, Value, select
 from ocdsl_codegen.targets.standalone.routine import Data, Routine
@@ -43,7 +43,8 @@ class PlainLowering(Lowering):
                 for at, length in zip(position, array.shape, strict=True)
             ]
             return substitute(array.args[0], dict(zip(array.bound, held, strict=True)))
-        return super().rewritten(expr)
+        long = expr.op in REDUCTIONS and expr.data.data.length > _WRITTEN_OUT
+        return expr if long else super().rewritten(expr)
 
 
 class Plain(Scope):
@@ -61,23 +62,31 @@ class Plain(Scope):
 
     def fill(self, window: Window, over: Sequence[Expr], element: Expr, strides: Sequence[int] = ()) -> None:
         """Stores the element at each value of the indices. With strides, zeros are taken to be there."""
-        lengths = [i.data.length for i in over]
-        dense = [math.prod(lengths[k + 1 :]) for k in range(len(over))]
-        self._put(window, over, self._lowering.resolve(element), strides or dense, bool(strides))
+        self._fill(window, over, self._lowering.resolve(element), strides)
 
-    def _put(
-        self, window: Window, over: Sequence[Expr], element: Expr, strides: Sequence[int], sparse: bool
-    ) -> None:
-        if sparse and element is ZERO:
-            return
-        if not over:
-            window[0] = self(element, window.array.type)
-        elif over[0] in element.picks or math.prod(i.data.length for i in over) <= _WRITTEN_OUT:
-            for n, entry in enumerate(instances(over[:1], element)):
-                self._put(window.after(n * strides[0]), over[1:], entry, strides[1:], sparse)
-        else:
-            with self._loop(over[0], element) as (scope, count):
-                scope._put(window.after(count * strides[0]), over[1:], element, strides[1:], sparse)
+    def _fill(self, window: Window, over: Sequence[Expr], element: Expr, strides: Sequence[int] = ()) -> None:
+        lengths = [i.data.length for i in over]
+        steps = strides or [math.prod(lengths[k + 1 :]) for k in range(len(over))]
+
+        def store(scope: Plain, place: Window, axis: int, entry: Expr) -> None:
+            if strides and entry is ZERO:
+                return
+            if axis == len(over):
+                place[0] = scope(entry, place.array.type)
+            elif over[axis] in entry.picks or math.prod(lengths) <= _WRITTEN_OUT:
+                for n, instance in enumerate(instances([over[axis]], entry)):
+                    store(scope, place.after(n * steps[axis]), axis + 1, instance)
+            else:
+                with scope._loop(over[axis], entry) as (inner, count):
+                    store(inner, place.after(count * steps[axis]), axis + 1, entry)
+
+        store(self, window, 0, element)
+
+    def _place(self, at: Expr, length: int) -> Value:
+        position = self._known[at]
+        if position.type == I32:
+            return super()._place(at, length)
+        return self._lowering.routine.place(self._value(at), length)
 
     def _table(self, expr: Expr) -> None:
         return None

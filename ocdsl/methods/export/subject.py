@@ -15,7 +15,7 @@ from ocdsl.methods.sampling.walls import confined
 from ocdsl.model.arrays import broadcast, reduce_all
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size
-from ocdsl.model.graph import NAN, ONE, apply, combine, const, substitute, symbol, table
+from ocdsl.model.graph import INF, NAN, ONE, apply, combine, const, substitute, symbol, table
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
 from ocdsl_codegen import BOOL, Type, Value
@@ -85,11 +85,14 @@ class Subject:
         for e in dict.fromkeys([*exprs, *self._assumed]):
             if e.constant and not e.free and self.resolved(e).symbols:
                 old = table(model.value(e))
-                tests.append(apply("or", apply("eq", e, old), apply("le", apply("abs", e / old - 1), 1e-12)))
+                rounding = table(np.asarray(1e-12 * abs(np.nan_to_num(model.value(e), posinf=0, neginf=0))))
+                tests.append(apply("or", apply("eq", e, old), apply("le", apply("abs", e - old), rounding)))
         for s, value in model.param_values.items():
             if np.isinf(value).any():  # an infinite limit has been left out, or made a wall
-                tests.append(apply("or", table(np.isfinite(value) * 1.0), apply("eq", s, table(value))))
-        return combine("and", [reduce_all("all", apply("ne", test, 0)) for test in tests])
+                tests.append(
+                    apply("or", apply("lt", apply("abs", table(value)), INF), apply("eq", s, table(value)))
+                )
+        return combine("and", [reduce_all("all", test) for test in tests])
 
     def _factorise(self) -> list[Expr]:
         """Defines the roots of the noises' covariances, and gives what the way of drawing depends on."""

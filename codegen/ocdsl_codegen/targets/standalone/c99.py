@@ -9,7 +9,19 @@ from ocdsl_codegen.targets.c import PRELUDE, c_function, c_views
 from ocdsl_codegen.targets.c import _braced as braced
 from ocdsl_codegen.targets.c import _type as c_type
 from ocdsl_codegen.targets.standalone.routine import Call, Data, Parameter, Program, Routine
-from ocdsl_codegen.targets.standalone.scalar import SIGN, SUM, Statements, Text, harmless, listed, wrapped
+from ocdsl_codegen.targets.standalone.scalar import (
+    BOTH,
+    CHOICE,
+    EITHER,
+    NOT,
+    SIGN,
+    SUM,
+    Statements,
+    Text,
+    harmless,
+    listed,
+    wrapped,
+)
 from ocdsl_codegen.values import F32, F64, I32, Type
 
 _MODEST = 2**14  # bytes of stack; a function that needs more also comes in a form that takes a workspace
@@ -20,10 +32,12 @@ _ALIGNED = """\
 #define ALIGNED
 #endif"""
 _OWN = {
-    "min": "(double a, double b) { return a < b || a != a ? a : b; }",
-    "max": "(double a, double b) { return a > b || a != a ? a : b; }",
-    "sign": "(double a) { return a > 0 ? 1 : a < 0 ? -1 : a; }",
-    "mod": "(double a, double b) { a = fmod(a, b); return a != 0 && (a < 0) != (b < 0) ? a + b : a; }",
+    "min": "double own_min(double a, double b) { return a < b || a != a ? a : b; }",
+    "max": "double own_max(double a, double b) { return a > b || a != a ? a : b; }",
+    "sign": "double own_sign(double a) { return a > 0 ? 1 : a < 0 ? -1 : a; }",
+    "mod": "double own_mod(double a, double b) {\n"
+    "    a = fmod(a, b);\n    return a != 0 && (a < 0) != (b < 0) ? a + b : a;\n}",
+    "place": "int32_t own_place(double at, double n) { return at > 1 ? (int32_t)(at < n ? at : n) - 1 : 0; }",
 }
 
 
@@ -65,7 +79,7 @@ class CFiles:
             items = ", ".join(map(_number, data.values.ravel().tolist())) or "0"
             line = f"{'' if data in program.public else 'static '}const double {name}[] = {{{items}}};"
             top.append("\n".join(wrapped(line, "", "    ")))
-        top += [f"static double own_{name}{_OWN[name]}" for name in self.helpers]
+        top += ["static " + _OWN[name] for name in self.helpers]
         return "\n\n".join(top + parts) + "\n"
 
     def prelude(self, kernels: list[Kernel]) -> str:
@@ -185,11 +199,8 @@ def _string(text: str) -> str:
 class _C(Statements):
     # No keyword, and no macro that a header may define, ends with one underscore.
     WORDS: ClassVar[Mapping[str, str]] = {
-        "and": "&&",
-        "or": "||",
         "not": "!",
         "break": "break;",
-        "select": "{} ? {} : {}",
         "present": "{} != 0",
         "after a label": "_",
     }
@@ -207,6 +218,13 @@ class _C(Statements):
         if array.role == "data" and isinstance(array.default, Data):
             return self._files.data[array.default]
         return f"work->{array.name}" if array.role == "local" else array.name
+
+    def choice(self, *args: Text) -> Text:
+        return Text("{} ? {} : {}".format(*(arg.within(EITHER) for arg in args)), CHOICE)
+
+    def logic(self, op: str, *args: Text) -> Text:
+        rank, sign = (BOTH, " && ") if op == "and" else (EITHER, " || ")
+        return Text(sign.join(arg.code if arg.rank == rank else arg.within(NOT) for arg in args), rank)
 
     def cast(self, value: Text, type: Type) -> Text:
         return Text(f"({c_type(type)}){value.within(SIGN)}", SIGN)

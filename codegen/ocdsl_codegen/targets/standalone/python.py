@@ -13,11 +13,21 @@ from typing import ClassVar
 from ocdsl_codegen.kernel import Kernel
 from ocdsl_codegen.targets.llvm import print_llvm
 from ocdsl_codegen.targets.standalone.routine import Call, Data, Parameter, Program, Routine
-from ocdsl_codegen.targets.standalone.scalar import Statements, Text, harmless, indented, listed, wrapped
+from ocdsl_codegen.targets.standalone.scalar import (
+    ATOM,
+    BOTH,
+    EITHER,
+    Statements,
+    Text,
+    harmless,
+    indented,
+    listed,
+    wrapped,
+)
 from ocdsl_codegen.values import BOOL, F64, Type
 
-_NUMPY = {"min": "minimum", "max": "maximum", "pow": "power"}
-_NUMPY |= {name: name for name in ("floor", "ceil", "rint", "sign", "mod")}
+_FUNCTIONS = {"abs": "abs", "place": "_place", "min": "np.minimum", "max": "np.maximum", "pow": "np.power"}
+_FUNCTIONS |= {name: f"np.{name}" for name in ("floor", "ceil", "rint", "sign", "mod")}
 
 _IMPORTS = """\
 import math
@@ -38,6 +48,11 @@ def _floats(value):
 @overload(_floats)
 def _floats_in_numba(value):
     return lambda value: np.ascontiguousarray(np.asarray(value, np.float64))
+
+
+@register_jitable
+def _is_plain(array):
+    return array.dtype.kind == "f" and array.itemsize == 8 and array.flags.c_contiguous
 
 
 def _vector(value, default, size, complaint):
@@ -73,6 +88,16 @@ def with_params(**values):
             raise ValueError(f"{name!r} is not among the params: {', '.join(dict.fromkeys(owners))}")
         params[owners == name] = np.ravel(value)
     return params
+
+
+@_compiled
+def _where(condition, then, otherwise):
+    return then if condition else otherwise
+
+
+@_compiled
+def _place(position, length):
+    return int(min(position, length)) - 1 if position > 1 else 0
 
 
 @_compiled
@@ -169,7 +194,7 @@ def _entry(routine: Routine, data: Mapping[Data, str]) -> str:
             body.append(f"{name} = np.empty({shape if len(p.shape) > 1 else p.count})")
             name += ".reshape(-1)" * (len(p.shape) > 1)
         elif p.role == "updated":
-            body += [f"if {name}.shape != {shape} or {name}.itemsize != 8 or not {name}.flags.c_contiguous:"]
+            body += [f"if {name}.shape != {shape} or not _is_plain({name}):"]
             body += [f'    raise ValueError("{name} must be a contiguous array of {p.length} float64")']
         elif p.length is None:
             lengths = ", ".join(n if isinstance(n, str) else "_" for n in p.shape)
@@ -211,11 +236,8 @@ def _kernel(kernel: Kernel) -> str:
 
 class _Python(Statements):
     WORDS: ClassVar[Mapping[str, str]] = {
-        "and": "and",
-        "or": "or",
         "not": "not ",
         "break": "break",
-        "select": "{1} if {0} else {2}",
         "present": "len({}) > 0",
         "after a label": "",
     }
@@ -249,12 +271,21 @@ class _Python(Statements):
             else array.name
         )
 
+    # Neither of these branches, since numba's compile time grows as the square of a function's branches.
+
+    def choice(self, *args: Text) -> Text:
+        return Text(f"_where({', '.join(arg.code for arg in args)})")
+
+    def logic(self, op: str, *args: Text) -> Text:
+        rank, sign = (BOTH, " & ") if op == "and" else (EITHER, " | ")
+        return Text(sign.join(arg.code if arg.rank == rank else arg.within(ATOM) for arg in args), rank)
+
     def cast(self, value: Text, type: Type) -> Text:
         function = {F64: "float", BOOL: "bool"}.get(type, "int" if type.kind == "i" else f"np.{type}")
         return Text(f"{function}({value.code})")
 
     def function(self, name: str) -> str:
-        return name if name == "abs" else f"np.{_NUMPY[name]}" if name in _NUMPY else f"math.{name}"
+        return _FUNCTIONS.get(name, f"math.{name}")
 
     def assignment(self, target: str, code: str, declared: Type | None) -> str:
         return f"{target} = {code}"

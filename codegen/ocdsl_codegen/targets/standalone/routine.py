@@ -121,6 +121,10 @@ class Routine(Kernel):
         """One of C's, by its name there; or `min`, `max`, `mod` or `sign`, as NumPy has them."""
         return self.pure("library", F64, args, function)
 
+    def place(self, position: Value, length: int) -> Value:
+        """The index from 0 for a real position from 1, held within this length. NaN gives the first."""
+        return self.pure("library", I32, (position, self.value(length, F64)), "place")
+
     def require(self, condition: Value, failure: str) -> None:
         """Otherwise the routine ends, and reports this."""
         if failure not in self.failures:

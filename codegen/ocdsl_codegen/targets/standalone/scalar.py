@@ -73,7 +73,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 class Statements(ABC):
-    WORDS: ClassVar[Mapping[str, str]]  # and, or, not, and what follows a label in a name
+    WORDS: ClassVar[Mapping[str, str]]  # for not, break, a present array, and what follows a label
 
     def __init__(self, routine: Routine, reserved: Collection[str]) -> None:
         self.routine, self.live = routine, routine.live()
@@ -169,15 +169,13 @@ class Statements(ABC):
             case "neg":
                 return Text("-" + args[0].within(ATOM), SIGN)
             case "select":
-                return Text(self.WORDS["select"].format(*(arg.within(EITHER) for arg in args)), CHOICE)
+                return self.choice(*args)
             case "cast":
                 return self.cast(args[0], o.type)
             case "xor" if o.args[1].op == "constant":
                 return self._not(args[0])
             case "and" | "or" if o.type == BOOL:
-                rank = BOTH if o.op == "and" else EITHER
-                parts = (arg.code if arg.rank == rank else arg.within(NOT) for arg in args)
-                return Text(f" {self.WORDS[o.op]} ".join(parts), rank)
+                return self.logic(o.op, *args)
             case "library" | "abs" | "sqrt" | "floor" | "ceil":
                 return Text(f"{self.function(o.detail or o.op)}({', '.join(arg.code for arg in args)})")
         sign, rank = _BINARY[o.op]
@@ -191,6 +189,12 @@ class Statements(ABC):
 
     @abstractmethod
     def array(self, array: Parameter) -> str: ...
+
+    @abstractmethod
+    def choice(self, *args: Text) -> Text: ...
+
+    @abstractmethod
+    def logic(self, op: str, *args: Text) -> Text: ...
 
     @abstractmethod
     def cast(self, value: Text, type: Type) -> Text: ...
