@@ -96,7 +96,11 @@ class _Table:
 class Lowering:
     """Lowers into one kernel, in one precision. A row of the schedule fixes the symbols of `clock`."""
 
-    def __init__(self, kernel: Kernel, real: Type, clock: Iterable[Expr] = ()) -> None:
+    def __init__(
+        self, kernel: Kernel, real: Type, clock: Iterable[Expr] = (), *, exact: bool = False
+    ) -> None:
+        """Unless `exact`, dividing by what a table holds is multiplying by its reciprocal."""
+        self.exact = exact
         self.kernel, self.real, self.clock = kernel, real, frozenset(clock)
         self.constants = _Table(kernel.input("constants", real))
         self.schedule = _Table(kernel.input("schedule", real))
@@ -193,12 +197,17 @@ class Scope:
         whole = expr.constant and not expr.free
         return table if whole or _extent(expr) <= _MOST_TABULATED[table.array.name] else None
 
+    def _reciprocal(self, expr: Expr) -> Expr | None:
+        if expr.op != "div" or self._lowering.exact:
+            return None
+        return reciprocal if self._table(reciprocal := 1 / expr.args[1]) else None
+
     def _needs(self, expr: Expr) -> Sequence[Expr]:
         if expr in self._known or shifted_index(expr) or self._table(expr):
             return ()
         if (simpler := self._lowering.rewritten(expr)) is not expr:
             return (simpler,)
-        if expr.op == "div" and self._table(reciprocal := 1 / expr.args[1]):
+        if reciprocal := self._reciprocal(expr):
             return (expr.args[0], reciprocal)
         return () if expr.bound or expr.shape else expr.args
 
@@ -222,7 +231,7 @@ class Scope:
     def _operation(self, expr: Expr) -> Value:
         if expr.op == "where":
             return select(self._value(expr.args[0], BOOL), *map(self._value, expr.args[1:]))
-        if expr.op == "div" and self._table(reciprocal := 1 / expr.args[1]):
+        if reciprocal := self._reciprocal(expr):
             return self._value(expr.args[0]) * self._value(reciprocal)
         if expr.op == "pow" and expr.args[1].op == "const":
             return _fixed_power(self._value(expr.args[0]), float(expr.args[1].data))

@@ -112,3 +112,15 @@ def test_a_walk_honours_walls_and_stops(end, psi):
 def test_a_walk_refuses_a_problem_that_changes_with_time():
     with pytest.raises(ocdsl.ProblemError, match=r"(?s):6:.*the same at all times"):
         parsed(CONTROLLED + "minimize integral(u^2/2 + t*x^2)").solve("path_integral", walk=10_000)
+
+
+def test_a_quotient_of_whole_numbers_is_exact():
+    problem = ocdsl.parse("""
+        param n = 49
+        time t in 0..2
+        state x = 0
+        noise w ~ choice([49, 98])
+        next(x) = w
+        minimize final(1 if x/n >= 1 else 0) + final(floor(x/n) - (1 if x == 49 else 2))
+    """)
+    assert problem.simulate(seed=1).cost == 1

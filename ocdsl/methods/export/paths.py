@@ -54,7 +54,7 @@ class Paths:
         self.chunk = 16 if self.noises <= 2 else 8 if self.noises <= 4 else 4
         vectors = 4 if size(process.states) <= 8 else 2
         k = self.kernel = Kernel(name, machine.lanes or vectors * vector_lanes(self.real))
-        self.lowering = Lowering(k, self.real)
+        self.lowering = Lowering(k, self.real, exact=process.discrete)
         self.seed, self.samples = k.scalar("seed", U64), k.scalar("samples", I64)
         self.breaks, self.counts = k.input("breaks", F64), k.input("counts", I32)
         self.stretches, self.start = k.scalar("stretches", I32), k.input("start", self.real)

@@ -26,7 +26,7 @@ class PlainLowering(Lowering):
     def __init__(self, routine: Routine, resolve: Callable[[Expr], Expr], labels: Mapping[Expr, str]) -> None:
         self.kernel = self.routine = routine
         self.real, self.resolve, self.labels = F64, resolve, labels
-        self._rewritten = {}
+        self.exact, self._rewritten = True, {}
 
     def at(self, bindings: Mapping[Expr, Value | Window]) -> "Plain":
         return Plain(self, ChainMap({}, dict(bindings)), None)

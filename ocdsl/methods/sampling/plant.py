@@ -102,6 +102,7 @@ def plant(
     given = {**controls, **_closed(draws if model.time.discrete else {}, controls)}
     outcomes = substitute_all([path.action(), *path.totals(), path.live], given)
     process = Process(
+        discrete=model.time.discrete,
         time=model.time.symbol,
         states=model.x,
         periods=periods(model),

@@ -38,6 +38,7 @@ class Process:
     observed: Sequence[Expr]  # at the end of each recorded interval
     integrands: Sequence[Expr]  # summed over the steps of each recorded interval
     hints: Sequence[Expr] = ()  # for each array of normals, a direction in which a guide may want to push it
+    discrete: bool = False  # in time; states may then be whole numbers, whose quotients must be exact
 
     def rewritten(self, replacements: Mapping[Expr, Expr]) -> "Process":
         """With these in all that updates a register."""

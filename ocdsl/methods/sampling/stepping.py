@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from ocdsl.lowering.kernel import Scope, Window
-from ocdsl.methods.sampling.process import Process, Updates
+from ocdsl.lowering.kernel import Lowering, Scope, Window
+from ocdsl.methods.sampling.process import DT, END, MIDDLE, Process, Updates
 from ocdsl.model.expr import Expr
-from ocdsl_codegen import BOOL, Kernel, any_lane
+from ocdsl_codegen import BOOL, Kernel, Type, any_lane
+
+
+def clocked(kernel: Kernel, real: Type, process: Process, *more: Expr) -> Lowering:
+    """With what only the clock, and these, decide in a table."""
+    return Lowering(kernel, real, (process.time, MIDDLE, END, DT, *more), exact=process.discrete)
 
 
 def update(scope: Scope, places: Mapping[Expr, Window], updates: Updates) -> None:
