@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,9 +45,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-Crew = Callable[["Compiled", int, list[Any], list[int]], None]
+class Crew(NamedTuple):
+    """Other machines. `launch` gets the tasks, every argument, and the places of the outputs to fill."""
+
+    launch: Callable[["Compiled", int, list[Any], list[int]], None]
+    slots: int
+
+
 crew: ContextVar[Crew | None] = ContextVar("crew", default=None)
-"""Other machines, if any. A crew gets the tasks, every argument, and the places of the outputs to fill."""
 
 
 class Compiled:
@@ -88,7 +93,9 @@ class Compiled:
         for place, argument in self._open:
             bound[place] = argument.bind(arguments)
         if rows and tasks > 1 and (others := crew.get()):
-            others(self, tasks, bound, [place for place, a in enumerate(self.arguments) if a.name in rows])
+            others.launch(
+                self, tasks, bound, [place for place, a in enumerate(self.arguments) if a.name in rows]
+            )
         else:
             self.launch(tasks, bound, threads)
 

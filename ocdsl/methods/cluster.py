@@ -12,7 +12,7 @@ import numpy as np
 from ocdsl.model.errors import ProblemError
 from ocdsl_codegen import Argument, Compiled
 from ocdsl_codegen.compiler import compile_source
-from ocdsl_codegen.launch import crew
+from ocdsl_codegen.launch import Crew, crew
 
 _PATIENCE = 10  # seconds, for a scheduler to answer
 
@@ -51,7 +51,7 @@ def slots(client: Any) -> int:
 @contextmanager
 def spreading(client: Any) -> Iterator[None]:
     """Within this, the tasks of rollouts run on the workers."""
-    token = crew.set(partial(_launch, client))
+    token = crew.set(Crew(partial(_launch, client), slots(client)))
     try:
         yield
     finally:

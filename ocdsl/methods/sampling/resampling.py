@@ -11,12 +11,12 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
+from ocdsl.lowering.kernel import Scope, Window, laid_out
 from ocdsl.methods.sampling.evidence import Evidence
 from ocdsl.methods.sampling.grid import Grid
 from ocdsl.methods.sampling.launches import Setting
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, TINY, clock
-from ocdsl.methods.sampling.stepping import advance, update
+from ocdsl.methods.sampling.process import LUCK, TINY, clock
+from ocdsl.methods.sampling.stepping import advance, clocked, update
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
@@ -110,7 +110,7 @@ class _IslandKernel:
     def __init__(self, built: Evidence, real: Type) -> None:
         self.built, self.process, self.real = built, built.process, real
         process, k = self.process, Kernel("island", 2 * vector_lanes(real))
-        self.kernel, self.lowering = k, Lowering(k, real, (process.time, MIDDLE, END, DT))
+        self.kernel, self.lowering = k, clocked(k, real, process)
         registers, self.noises = [*process.states, *process.start], size(process.normals)
         self.registers, self.features, self.step_work = size(registers), size(process.observed), 0
         self.memory, self.normals = (

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Process
+from ocdsl.lowering.kernel import Scope, Window, laid_out
+from ocdsl.methods.sampling.process import DT, LUCK, Process
 from ocdsl.methods.sampling.steering import Steering
-from ocdsl.methods.sampling.stepping import advance, update
+from ocdsl.methods.sampling.stepping import advance, clocked, update
 from ocdsl.methods.sampling.sums import NO_ACTION, Layout
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
@@ -55,7 +55,7 @@ class RolloutKernel:
         # A step is one long chain of dependent operations. Several vectors side by side hide its latency.
         vectors = 4 if size(process.states) <= 8 else 2
         k = self.kernel = Kernel("rollout", lanes or vectors * vector_lanes(real))
-        self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT))
+        self.lowering = clocked(k, real, process)
         self.tracks, self.steps, self.records = (
             k.scalar(name, I32) for name in ("tracks", "steps", "records")
         )

@@ -16,9 +16,11 @@ from ocdsl.methods.sampling.walls import confined
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.model import Distribution, Model
+from ocdsl_codegen.launch import crew
 
 _LAUNCH_WORK = 3e10  # operations between two reports of progress
 _HASTE = {"cpu": 1, "cuda": 64}  # a factor on that, where it changes no path
+_ROUND_TRIP = 4  # likewise for each worker of a cluster, so that the scheduler's delay is small beside it
 _LAUNCH_ENTRIES = 2**21  # of the sums of all starts
 _LEAST_ESS, _SAFE_ESS = 10, 100
 _TOP_UP_WORK, _PATH_WORK, _RECORD_WORK = 3e11, 1000, 25
@@ -102,7 +104,8 @@ class Sampler:
 
     def estimate(self, samples: int) -> Estimate:
         start = starts(self.model, 0, 1)
-        most = _LAUNCH_WORK * _HASTE[self.setting.device] / self._path_work
+        haste = _ROUND_TRIP * others.slots if (others := crew.get()) else _HASTE[self.setting.device]
+        most = _LAUNCH_WORK * haste / self._path_work
         for count in self._batches(self._drawn, samples, most):
             more = self._launch(start, count)
             self._sums = more if self._sums is None else self._sums + more

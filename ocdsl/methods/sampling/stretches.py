@@ -37,7 +37,7 @@ class WalkKernel:
         self.ledger, self.real, model = ledger, real, ledger.model
         self._states, self._noises = size(model.x), size(ledger.step.normals)
         k = self.kernel = Kernel("walk", LANES)
-        self.lowering = Lowering(k, real, (model.time.symbol, MIDDLE, END, DT))
+        self.lowering = Lowering(k, real, (model.time.symbol, MIDDLE, END, DT), exact=model.time.discrete)
         registers = [*model.x, *ledger.start()]
         self._memory = k.scratch("memory", real, size(registers))
         self._normals = k.scratch("normals", real, 4 * -(-self._noises // 2))

@@ -6,9 +6,9 @@ may cover some of the steps, and the next one takes up the paths' memory where i
 
 import math
 
-from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE, Updates
-from ocdsl.methods.sampling.stepping import advance, update
+from ocdsl.lowering.kernel import Scope, Window, laid_out
+from ocdsl.methods.sampling.process import LUCK, Updates
+from ocdsl.methods.sampling.stepping import advance, clocked, update
 from ocdsl.methods.simulation.loop import Loop, held
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
@@ -48,7 +48,7 @@ class LoopKernel:
         self.registers, self.features = size(registers), size(self.recorded)
         self.noises, self.outcomes = size(process.normals), 1 + size(process.outcomes)
         k = self.kernel = Kernel("closed loop", lanes or 2 * vector_lanes(real))
-        self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT))
+        self.lowering = clocked(k, real, process)
         self._seed, self._slots = k.scalar("seed", U64), k.input("slots", I32)
         self._records, self._count = k.scalar("records", I32), k.scalar("count", I32)
         self._memory = k.scratch("memory", real)  # the registers, and then the records

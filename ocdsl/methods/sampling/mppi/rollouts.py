@@ -10,12 +10,12 @@ import math
 
 import numpy as np
 
-from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
+from ocdsl.lowering.kernel import Scope, Window, laid_out
 from ocdsl.methods.sampling.mppi.maps import unsearched
 from ocdsl.methods.sampling.mppi.memory import Dial, Layout, Mode, Sum
 from ocdsl.methods.sampling.mppi.scope import NUMBER, Task
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE
-from ocdsl.methods.sampling.stepping import advance, update
+from ocdsl.methods.sampling.process import LUCK
+from ocdsl.methods.sampling.stepping import advance, clocked, update
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
 from ocdsl.model.graph import NAN, ONE, ZERO, apply, substitute, where
@@ -78,7 +78,7 @@ class RolloutsKernel:
         k = self.kernel = Kernel(
             "mppi_rollouts", lanes or (4 if size(process.states) <= 8 else 2) * vector_lanes(real)
         )
-        self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT, NUMBER))
+        self.lowering = clocked(k, real, process, NUMBER)
         self.memory, self.seed = k.input("memory", F64), k.scalar("seed", U64)
         self.row = Window(k.output("sums", F64), k.task * k.scalar("width", I32))
         self.pilot, self.trace = k.output("pilot", real), k.output("trace", real)

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from ocdsl.lowering.kernel import Lowering, Scope, Window, laid_out
+from ocdsl.lowering.kernel import Scope, Window, laid_out
 from ocdsl.methods.sampling.diffusion import Diffusion
 from ocdsl.methods.sampling.pice.form import Form
 from ocdsl.methods.sampling.pice.layers import add_products, multiply, shifted
 from ocdsl.methods.sampling.pice.steered import score, shifts, steered
 from ocdsl.methods.sampling.pice.sums import LADDER, Layout
-from ocdsl.methods.sampling.process import DT, END, LUCK, MIDDLE
-from ocdsl.methods.sampling.stepping import react, update
+from ocdsl.methods.sampling.process import DT, LUCK
+from ocdsl.methods.sampling.stepping import clocked, react, update
 from ocdsl.methods.sampling.sums import NO_ACTION
 from ocdsl.model.arrays import reduce_all
 from ocdsl.model.expr import Expr
@@ -72,7 +72,7 @@ class LearningKernel:
         self.inputs, self.noises = form.inputs.size, size(process.normals)
         self.record = self.inputs + 1 + size(self.notes)
         k = self.kernel = Kernel("pice", lanes or 2 * vector_lanes(real))
-        self.lowering = Lowering(k, real, (process.time, MIDDLE, END, DT))
+        self.lowering = clocked(k, real, process)
         self.chunks, self.intervals = k.input("chunks", I32), k.input("intervals", I32)
         self.normals = k.scratch("normals", real, CHUNK * self.noises)
         self.history, self.tempering = k.scratch("history", real), k.scalar("tempering", F64)
