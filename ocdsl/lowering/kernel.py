@@ -275,7 +275,7 @@ class Scope:
             for position, entry in enumerate(instances(over, element)):
                 window[position] = self(entry)
             return
-        with self._loop(over[0], element) as (scope, count):
+        with self.loop_over(over[0], element) as (scope, count):
             scope._fill(window.after(count * math.prod(i.data.length for i in over[1:])), over[1:], element)
 
     def _reduction(self, expr: Expr) -> Value:
@@ -284,14 +284,14 @@ class Scope:
         total = self._kernel.variable(self._kernel.value(float(empty), type))
         # A term that a `for … if` leaves out is skipped, not computed and dropped.
         guard = term.args[0] if term.op == "where" and term.args[2] is const(empty) else None
-        with self._loop(expr.data, term) as (scope, _):
+        with self.loop_over(expr.data, term) as (scope, _):
             skips = guard is not None and guard.constant and not scope(guard, BOOL).varying
             with self._kernel.when(scope(term.args[0], BOOL)) if skips else nullcontext():
                 total.value = _OPERATIONS[step](total.value, scope(term.args[1] if skips else term, type))
         return total.value
 
     @contextmanager
-    def _loop(self, index: Expr, body: Expr) -> Iterator[tuple[Self, Value]]:
+    def loop_over(self, index: Expr, body: Expr) -> Iterator[tuple[Self, Value]]:
         """A loop over an index, once the parts of `body` that do not change in it are computed."""
 
         def invariant(expr: Expr) -> bool:

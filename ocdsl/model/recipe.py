@@ -95,18 +95,18 @@ class Recipe:
         functions = {s.name.id: s for s in statements if isinstance(s, tree.Function)}
         found: set[str] = set()
         sources: dict[str, set[str]] = defaultdict(set)
-        for node in _nodes(statements):
-            found |= _names(_form(node))
+        for node in nodes_in(statements):
+            found |= names_in(formative_parts(node))
             match node:
                 case tree.Param() | tree.Function() | tree.Assignment(kind="let"):
-                    sources[node.name.id] |= _names([node.value])
+                    sources[node.name.id] |= names_in([node.value])
                 case tree.Call() if node.function.id in functions:
                     for name, argument in zip(
                         functions[node.function.id].parameters, node.arguments, strict=False
                     ):
-                        sources[name.id] |= _names([argument])
-                case tree.Require() if _names([node]) <= params:
-                    found |= _names([node])
+                        sources[name.id] |= names_in([argument])
+                case tree.Require() if names_in([node]) <= params:
+                    found |= names_in([node])
         while more := {name for used in found for name in sources[used]} - found:
             found |= more
         return found
@@ -143,7 +143,7 @@ _FORMING = {name: slice(None) for name in ("zeros", "ones", "eye")} | {
 }
 
 
-def _form(node: object) -> Iterable[object]:
+def formative_parts(node: object) -> Iterable[object]:
     """The parts of a node that decide a size, an index, a set, a law or a time."""
     match node:
         case tree.Subscript() | tree.Assignment():
@@ -163,7 +163,7 @@ def _form(node: object) -> Iterable[object]:
     return ()
 
 
-def _nodes(roots: Iterable[object]) -> Iterator[object]:
+def nodes_in(roots: Iterable[object]) -> Iterator[object]:
     pending = list(roots)
     while pending:
         node = pending.pop()
@@ -174,8 +174,8 @@ def _nodes(roots: Iterable[object]) -> Iterator[object]:
             pending += (getattr(node, part.name) for part in fields(node) if part.compare)
 
 
-def _names(roots: Iterable[object]) -> set[str]:
-    return {node.id for node in _nodes(roots) if isinstance(node, tree.Name)}
+def names_in(roots: Iterable[object]) -> set[str]:
+    return {node.id for node in nodes_in(roots) if isinstance(node, tree.Name)}
 
 
 def _rewritten(parsed: Parsed, param: tree.Param, text: str) -> Parsed:

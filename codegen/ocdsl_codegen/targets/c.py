@@ -53,15 +53,15 @@ def print_c(kernel: Kernel) -> str:
 
 def c_function(kernel: Kernel) -> str:
     """The function alone, for a file that has the `PRELUDE` and its `c_views`."""
-    return _Printer(kernel).definition()
+    return Printer(kernel).definition()
 
 
 def c_views(kernels: Iterable[Kernel]) -> str:
-    pairs = {(_type(o.args[0].type), _type(o.type)) for k in kernels for o in k.live() if o.op == "view"}
+    pairs = {(c_type(o.args[0].type), c_type(o.type)) for k in kernels for o in k.live() if o.op == "view"}
     return "\n".join(f"DEFINE_VIEW({source}, {target})" for source, target in sorted(pairs))
 
 
-def _type(type: Type) -> str:
+def c_type(type: Type) -> str:
     return {BOOL: "int32_t", F32: "float", F64: "double"}.get(type, f"{type}_t")
 
 
@@ -77,11 +77,11 @@ def _literal(value: Value) -> str:
         text = number.hex()
     else:
         text = "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
-    return f"({_type(value.type)})({text})"
+    return f"({c_type(value.type)})({text})"
 
 
 def _parameter(argument: Argument) -> str:
-    type, name = _type(argument.type), argument.symbol
+    type, name = c_type(argument.type), argument.symbol
     if argument.kind == "scalar":
         return f"{type} {name}"
     return f"{'const ' if argument.kind == 'input' else ''}{type} *restrict {name}, int32_t n{name}"
@@ -98,7 +98,7 @@ def _ends_lane_loop(o: Value) -> bool:
     )
 
 
-class _Printer:
+class Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.live = kernel, kernel.live()
         self.each_lane = "INDEPENDENT " + _EACH_LANE.format(kernel.lanes)
@@ -119,10 +119,10 @@ class _Printer:
         body = [" ".join(f"(void){name};" for name in unused)]
         body += [self.declaration(v.type, name, v.varying) for v, name in self.variables.items()]
         head = f"void {self.kernel.name}({', '.join(['int32_t task', *map(_parameter, arguments)])})"
-        return "\n".join(_braced(head, body + self.region(self.kernel.body)))
+        return "\n".join(braced(head, body + self.region(self.kernel.body)))
 
     def declaration(self, type: Type, name: str, varying: bool) -> str:
-        return f"{_type(type)} {name}{f'[{self.kernel.lanes}]' if varying else ''};"
+        return f"{c_type(type)} {name}{f'[{self.kernel.lanes}]' if varying else ''};"
 
     def name(self, value: Value) -> str:
         if value.op == "constant":
@@ -153,21 +153,21 @@ class _Printer:
         lines = [self.array(o) for o in operations if not self.users[o] <= inside]
         body = [line for operation in operations for line in self.statement(operation)]
         if len(body) < _LONG:
-            return lines + _braced(self.each_lane, body) if body else []
+            return lines + braced(self.each_lane, body) if body else []
         narrow = f"int{16 if self.kernel.lanes <= 32 else 8}_t"
-        loop = _braced(self.each_lane, [*body, f"narrow[lane] = ({narrow})lane;"])
-        return lines + _braced("", [f"{narrow} narrow[{self.kernel.lanes}];", *loop, "KEEP(narrow);"])
+        loop = braced(self.each_lane, [*body, f"narrow[lane] = ({narrow})lane;"])
+        return lines + braced("", [f"{narrow} narrow[{self.kernel.lanes}];", *loop, "KEEP(narrow);"])
 
     def statement(self, o: Value) -> list[str]:
         args = [self.name(arg) for arg in o.args]
         match o.op:
             case "loop":
                 index = self.name(o.detail.operations[0])
-                return _braced(
+                return braced(
                     f"for (int32_t {index} = 0; {index} < {args[0]}; ++{index})", self.region(o.detail)
                 )
             case "when":
-                return _braced(f"if ({args[0]})", self.region(o.detail))
+                return braced(f"if ({args[0]})", self.region(o.detail))
             case "exit":
                 return [f"if ({args[0]}) break;"]
             case "set":
@@ -182,7 +182,7 @@ class _Printer:
                 declaration, name = self.array(o), self.name(o)
                 redone = f"if ({args[0]}) {self.each_lane} {name} = {self.expression(o, args)};"
                 return [declaration, f"{self.each_lane} {name} = {args[2]};", redone]
-        declared = "" if o in self.arrays else f"const {_type(o.type)} "
+        declared = "" if o in self.arrays else f"const {c_type(o.type)} "
         return [f"{declared}{self.name(o)} = {self.expression(o, args)};"]
 
     def place(self, o: Value, args: list[str]) -> str:
@@ -192,7 +192,7 @@ class _Printer:
         return f"{o.detail.symbol}[{index}]"
 
     def expression(self, o: Value, args: list[str]) -> str:
-        type = _type(o.type)
+        type = c_type(o.type)
         match o.op:
             case "task" | "lane":
                 return o.op
@@ -205,7 +205,7 @@ class _Printer:
             case "cast":
                 return f"({type}){args[0]}"
             case "view":
-                return f"view_{_type(o.args[0].type)}_{type}({args[0]})"
+                return f"view_{c_type(o.args[0].type)}_{type}({args[0]})"
             case "redo":
                 return f"{args[1]} ? {_function(o.detail, o.type, args[3:])} : {args[2]}"
             case "neg":
@@ -229,8 +229,8 @@ class _Printer:
             low, high = "rest[lane]", f"rest[lane + {half}]"
             both = f"{low} < {high} ? {low} : {high}" if o.detail == "min" else f"{low} + {high}"
             body.append(f"{_EACH_LANE.format(half)} {low} = {both};")
-        return [self.declaration(o.type, name, False), *_braced("", [*body, f"{name} = rest[0];"])]
+        return [self.declaration(o.type, name, False), *braced("", [*body, f"{name} = rest[0];"])]
 
 
-def _braced(head: str, body: list[str]) -> list[str]:
+def braced(head: str, body: list[str]) -> list[str]:
     return [f"{head} {{".strip(), *("    " + line for line in body), "}"]

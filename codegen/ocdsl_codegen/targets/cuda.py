@@ -103,7 +103,7 @@ def _is_word(value: Value) -> bool:
 
 
 def _parameter(argument: Argument) -> str:
-    type, name = c._type(argument.type), argument.symbol
+    type, name = c.c_type(argument.type), argument.symbol
     # `restrict` would let an access to an output move across a barrier.
     return {
         "scalar": f"{type} {name}",
@@ -113,7 +113,7 @@ def _parameter(argument: Argument) -> str:
     }[argument.kind]
 
 
-class _Printer(c._Printer):
+class _Printer(c.Printer):
     def __init__(self, kernel: Kernel, fixed: Mapping[str, int]) -> None:
         super().__init__(kernel)
         self.fixed = fixed
@@ -123,21 +123,19 @@ class _Printer(c._Printer):
         body = ["const int32_t lane = threadIdx.x;"]
         for a in self.kernel.arguments:
             if _is_local(a):
-                body.append(f"{c._type(a.type)} {a.symbol}[{max(a.length or 0, 1)}];")
+                body.append(f"{c.c_type(a.type)} {a.symbol}[{max(a.length or 0, 1)}];")
             elif a.kind == "scratch":  # an entry's lanes lie side by side, so a warp reads them at once
                 body.append(f"{a.symbol} += (int64_t)blockIdx.x * n{a.symbol} * {WARP} + lane;")
-        task = [f"{c._type(v.type)} {symbol};" for v, symbol in self.variables.items()]
+        task = [f"{c.c_type(v.type)} {symbol};" for v, symbol in self.variables.items()]
         task += self.region(self.kernel.body)
-        body += c._braced("for (int32_t task = blockIdx.x; task < tasks; task += gridDim.x)", task)
+        body += c.braced("for (int32_t task = blockIdx.x; task < tasks; task += gridDim.x)", task)
         passed = ", ".join(["int32_t tasks", *map(_parameter, parameters(self.kernel))])
-        return "\n".join(
-            [*c._braced(f"__global__ void __launch_bounds__({WARP}) {name}({passed})", body), ""]
-        )
+        return "\n".join([*c.braced(f"__global__ void __launch_bounds__({WARP}) {name}({passed})", body), ""])
 
     def name(self, value: Value) -> str:
         if value.op == "constant" and value.type.kind == "f" and not math.isfinite(value.detail):
             bits = int(value.detail.view(f"u{value.type.itemsize}"))
-            return f"lanes::view<{c._type(value.type)}>({bits:#x}{'u' if value.type == F32 else 'ull'})"
+            return f"lanes::view<{c.c_type(value.type)}>({bits:#x}{'u' if value.type == F32 else 'ull'})"
         return super().name(value)
 
     def region(self, region: Region) -> list[str]:
@@ -147,7 +145,7 @@ class _Printer(c._Printer):
     def statement(self, o: Value) -> list[str]:
         if o.op in ("reduce", "redo"):
             return [
-                f"const {c._type(o.type)} {self.name(o)} = {self.expression(o, [*map(self.name, o.args)])};"
+                f"const {c.c_type(o.type)} {self.name(o)} = {self.expression(o, [*map(self.name, o.args)])};"
             ]
         if o.op == "loop" and o.detail.independent and not self.apart:
             return self.spread(o)
@@ -161,7 +159,7 @@ class _Printer(c._Printer):
         body = self.region(loop.detail)
         self.apart = False
         head = f"for (int32_t {index} = lane; {index} < {count}; {index} += {WARP})"
-        return ["__syncwarp();", *c._braced(head, body), "__syncwarp();"]
+        return ["__syncwarp();", *c.braced(head, body), "__syncwarp();"]
 
     def store(self, o: Value) -> str:
         """Between barriers: every lane has read the old value, and will see the new one."""
@@ -198,7 +196,7 @@ class _Printer(c._Printer):
             case "size" if _is_local(o.detail):
                 return str(max(o.detail.length, 1))
             case "view":
-                return f"lanes::view<{c._type(o.type)}>({args[0]})"
+                return f"lanes::view<{c.c_type(o.type)}>({args[0]})"
             case "reduce":
                 return f"lanes::reduce_{o.detail}({args[0]})"
             case "redo":

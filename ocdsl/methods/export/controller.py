@@ -15,10 +15,10 @@ from ocdsl.methods.export.subject import Frame, LeftOut, Subject, places
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.mppi import PlanOptions
 from ocdsl.methods.sampling.mppi.memory import Dial, Mode, Sum
-from ocdsl.methods.sampling.mppi.planner import _MOST_GRACE, _REPAIRS, _SMOOTHING, _TRIES, SampledPlanner
+from ocdsl.methods.sampling.mppi.planner import MOST_GRACE, REPAIRS, SMOOTHING, TRIES, SampledPlanner
 from ocdsl.methods.sampling.mppi.rollouts import RolloutsKernel
-from ocdsl.methods.sampling.mppi.sampler import _PILOTS, _PROBES, _ROUNDED, Sampler
-from ocdsl.methods.sampling.mppi.scope import CLOSES, GRACE, NUMBER, OPENS, _summed, fit_window
+from ocdsl.methods.sampling.mppi.sampler import PILOTS, PROBES, ROUNDED, Sampler
+from ocdsl.methods.sampling.mppi.scope import CLOSES, GRACE, NUMBER, OPENS, fit_window, summed_costs
 from ocdsl.methods.sampling.mppi.update import LANES, NARROWEST, PARTS, UpdateKernel
 from ocdsl.methods.sampling.process import DT, END, MIDDLE
 from ocdsl.methods.sampling.samplers import starts
@@ -74,7 +74,7 @@ class Controller:
         self.task, self.capacity, self.real = sampler.task, sampler.capacity, subject.machine.real
         self.built = RolloutsKernel(self.task, self.real, subject.machine.lanes)
         self.update = UpdateKernel(self.real).kernel
-        self.found = noisiness(_summed(model)) if self.task.natural else None
+        self.found = noisiness(summed_costs(model)) if self.task.natural else None
         self.kept = len(sampler.memory)
         self.size = self.kept + 3 + size(subject.params) + max(self.built.lowering.constants.size, 1)
 
@@ -90,7 +90,7 @@ class Controller:
         count = math.ceil(pairs / built.kernel.lanes)
         blocks = math.ceil(count / min(self.subject.machine.most_tasks, 8 * math.isqrt(count)))
         tasks, width = math.ceil(count / blocks), len(Sum) + 2 * steps * built.levers
-        pilots = 2 * min(pairs, math.ceil(_PILOTS / (self.sampler.memory[Dial.FRACTION] or 1) / 2))
+        pilots = 2 * min(pairs, math.ceil(PILOTS / (self.sampler.memory[Dial.FRACTION] or 1) / 2))
         ranges = (task.high - task.low)[(task.whole > 0) & (task.high > task.low)]
         arguments = {
             "memory": r.updated("memory", self.kept),
@@ -102,7 +102,7 @@ class Controller:
             "kicks": (steps + 1) * built.levers + 3,
             "normals": steps * built.noises + 3,
             "costs": math.ceil(pilots / LANES),
-            "narrowest": min(1, max([NARROWEST, *(2 * _ROUNDED / ranges)])),
+            "narrowest": min(1, max([NARROWEST, *(2 * ROUNDED / ranges)])),
             "rows": steps,
             "levers": built.levers,
             "width": width,
@@ -227,7 +227,7 @@ class _Step:
             for side, name in enumerate(("low", "high")):
                 scope.put(Window(self.parts[name]), [pair[side] for pair in ends])
             if found:
-                weights = linearly_solvable(_summed(model)).weights or []
+                weights = linearly_solvable(summed_costs(model)).weights or []
                 self.memory[Dial.LAMBDA] = scope.value(found.value)
                 scope.put(Window(self.parts["base"]), [apply("sqrt", found.value / w) for w in weights])
             r.copy(known, frame.params)
@@ -266,7 +266,7 @@ class _Step:
             for j in r.each(controller.built.levers):
                 self.parts["reach"][j] = self.parts["base"][j] / maths.sqrt(self.dt)
         elif smoothing is None:
-            memory[Dial.CORRELATION] = math.exp(-1 / (_SMOOTHING * capacity))
+            memory[Dial.CORRELATION] = math.exp(-1 / (SMOOTHING * capacity))
         elif smoothing:
             memory[Dial.CORRELATION] = r.library("exp", -self.dt / smoothing)
         self.grace = r.carried("grace", 0)
@@ -302,15 +302,15 @@ class _Step:
         # The rehearsal's trials used up these rounds of the noise.
         memory[Dial.ROUND] += sampler.memory[Dial.ROUND] - 1
         memory[Dial.FOCUS], memory[Dial.RATE] = 1, 0
-        r.call(controller.search("mppi_probe", min(sampler.paths // 2, _PROBES)), self.arguments)
+        r.call(controller.search("mppi_probe", min(sampler.paths // 2, PROBES)), self.arguments)
         memory[Dial.RATE] = self.options.rate
 
     def _repair(self, warm: Value) -> None:
         """Moves the plan towards the paths that live longest, until one survives."""
         r, memory, best = self.routine, self.memory, self.routine.local("best", self.plan.length or 0)
-        turns = [(2**rounds // 2, *turn) for rounds in range(_REPAIRS) for turn in _TRIES]
+        turns = [(2**rounds // 2, *turn) for rounds in range(REPAIRS) for turn in TRIES]
         tries = r.data(Data("TRIES", np.array(turns, float)))
-        focus, most = memory[Dial.FOCUS], select(warm, maths.ceil(_MOST_GRACE * memory[Dial.STEPS]), 0)
+        focus, most = memory[Dial.FOCUS], select(warm, maths.ceil(MOST_GRACE * memory[Dial.STEPS]), 0)
         lived, failures = r.carried("lived", -1), r.carried("failures", 0, I32)
         r.copy(best, self.plan)
         with r.loop(len(turns) * (self.controller.capacity + 2)):

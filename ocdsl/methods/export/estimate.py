@@ -10,7 +10,7 @@ from ocdsl.methods.export.stretches import stretches, switches
 from ocdsl.methods.export.subject import Frame, Subject
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import Options
-from ocdsl.methods.sampling.diffusion import _NEARLY_NEUTRAL, _NOISINESS, Diffusion, diffusion
+from ocdsl.methods.sampling.diffusion import NEARLY_NEUTRAL, NOISINESS, Diffusion, diffusion
 from ocdsl.methods.sampling.process import TEMPERATURE
 from ocdsl.methods.sampling.search import Search
 from ocdsl.model.expr import Expr
@@ -38,7 +38,7 @@ def cost_to_go(subject: Subject) -> list[Routine]:
     model, found = built.model, noisiness(built.model)
     assert model.objective is not None
     temperature = _temperature(whole, found.value)
-    definitions = found.definitions | {_NOISINESS: found.value, TEMPERATURE: temperature}
+    definitions = found.definitions | {NOISINESS: found.value, TEMPERATURE: temperature}
     corners, doc, going = [model.time.start, model.time.end], _DOC, 0.0
     if model.endless or built.targets:
         trial = _trial(built)
@@ -97,7 +97,7 @@ def _temperature(model: Model, noisiness: Expr) -> Expr:
     if not (attitude := risk(model)):
         return noisiness
     excess = 1 - attitude.exact * noisiness
-    return noisiness / where(apply("lt", _NEARLY_NEUTRAL, apply("abs", excess)), excess, _NEARLY_NEUTRAL)
+    return noisiness / where(apply("lt", NEARLY_NEUTRAL, apply("abs", excess)), excess, NEARLY_NEUTRAL)
 
 
 def _trial(built: Diffusion) -> Search:

@@ -11,9 +11,9 @@ from ocdsl.lowering.kernel import Window
 from ocdsl.methods.export.plain import Plain
 from ocdsl.methods.export.subject import LeftOut, Subject, places
 from ocdsl.methods.sampling.laws import drawn, normals_for
-from ocdsl.methods.sampling.plant import _step
+from ocdsl.methods.sampling.plant import plant_step
 from ocdsl.methods.sampling.process import DT, END
-from ocdsl.methods.simulation.loop import _controls
+from ocdsl.methods.simulation.loop import applied_controls
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.calculus import partial
 from ocdsl.model.expr import Expr, Shape
@@ -75,7 +75,7 @@ class Functions:
         doc += " The noise is a function of `normals`, which are standard and by default zero." * bool(
             self.normals
         )
-        end = _step(model, self.draws, self.normals, ()).end
+        end = plant_step(model, self.draws, self.normals, ()).end
         clock = {END: self.time + DT} | ({DT: ONE} if model.time.discrete else {})
         return self._with_jacobians("step", doc, [end[x] for x in model.x], definitions=clock)
 
@@ -107,7 +107,7 @@ class Functions:
         frame = self.subject.entry(r, known)
         r.parameters.remove(frame.params)
         frame.at(bindings).put(
-            Window(r.result("control", size(model.u))), list(_controls(model, law[0]).values())
+            Window(r.result("control", size(model.u))), list(applied_controls(model, law[0]).values())
         )
         return [r]
 

@@ -13,7 +13,7 @@ from ocdsl.derive.structure import cost
 from ocdsl.derive.temperature import covariance_times, linearly_solvable
 from ocdsl.methods.export.subject import LeftOut
 from ocdsl.methods.sampling.kicks import shaped_noise
-from ocdsl.methods.sampling.laws import _cholesky
+from ocdsl.methods.sampling.laws import cholesky_entries
 from ocdsl.model.arrays import entries, inner, inv
 from ocdsl.model.calculus import along, derivative
 from ocdsl.model.expr import Array, Expr
@@ -80,7 +80,7 @@ def _roots(
         return {name: table(value) for name, value in factors.items()}
     slopes = [entry for u in model.u for entry in entries(derivative(running, u))]
     curvatures = [entry for slope in slopes for u in model.u for entry in entries(derivative(slope, u))]
-    inverse = inv(_cholesky(stack(substitute_all(curvatures, point), (count, count))))
+    inverse = inv(cholesky_entries(stack(substitute_all(curvatures, point), (count, count))))
     ends = np.cumsum([u.size for u in model.u]).tolist()
     spans = [range(end - u.size + 1, end + 1) for u, end in zip(model.u, ends, strict=True)]
     blocks = [[get(inverse, j, i) for i in rows for j in columns] for rows in spans for columns in spans]

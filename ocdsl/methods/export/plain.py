@@ -77,7 +77,7 @@ class Plain(Scope):
                 for n, instance in enumerate(instances([over[axis]], entry)):
                     store(scope, place.after(n * steps[axis]), axis + 1, instance)
             else:
-                with scope._loop(over[axis], entry) as (inner, count):
+                with scope.loop_over(over[axis], entry) as (inner, count):
                     store(inner, place.after(count * steps[axis]), axis + 1, entry)
 
         store(self, window, 0, element)

@@ -7,7 +7,7 @@ import numpy as np
 from ocdsl.derive.structure import risk
 from ocdsl.methods.export.paths import launch, replaying
 from ocdsl.methods.export.subject import Subject
-from ocdsl.methods.sampling.mppi.scope import CLOSES, OPENS, Task, _summed
+from ocdsl.methods.sampling.mppi.scope import CLOSES, OPENS, Task, summed_costs
 from ocdsl.methods.sampling.plant import plant
 from ocdsl.model.flat import size
 from ocdsl.model.graph import INF, NAN, ZERO, apply, substitute, table, where
@@ -67,4 +67,4 @@ def _window(model: Model) -> Model:
         time=replace(model.time, start=OPENS, end=CLOSES),
         constraints=tuple(c for c in model.constraints if not c.once),
     )
-    return _summed(model) if model.objective else model
+    return summed_costs(model) if model.objective else model

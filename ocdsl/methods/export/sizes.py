@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ocdsl.model.model import Model
-from ocdsl.model.recipe import _form, _names, _nodes
+from ocdsl.model.recipe import formative_parts, names_in, nodes_in
 from ocdsl_grammar import parse, tree
 
 
@@ -15,14 +15,14 @@ def sizing(model: Model) -> set[str]:
     moving |= {name for name, value in model.lets.items() if not value.constant}
     found: set[str] = set()
     sources: dict[str, set[str]] = defaultdict(set)
-    for node in _nodes(statements):
+    for node in nodes_in(statements):
         for part in _whole_numbers(node):
-            found |= names if moving.isdisjoint(names := _names([part])) else set()
+            found |= names if moving.isdisjoint(names := names_in([part])) else set()
         if isinstance(node, tree.Param | tree.Function | tree.Assignment):
-            sources[node.name.id] |= _names([node.value])
+            sources[node.name.id] |= names_in([node.value])
         elif isinstance(node, tree.Call) and node.function.id in functions:
             for name, argument in zip(functions[node.function.id].parameters, node.arguments, strict=False):
-                sources[name.id] |= _names([argument])
+                sources[name.id] |= names_in([argument])
     while more := {name for used in found for name in sources[used]} - found:
         found |= more
     return found
@@ -33,7 +33,7 @@ def _whole_numbers(node: object) -> list[object]:
         return list(node.shape)
     lengths = isinstance(node, tree.Call) and node.function.id not in ("at", "interp")
     return (
-        list(_form(node))
+        list(formative_parts(node))
         if lengths or isinstance(node, tree.Subscript | tree.Assignment | tree.Range)
         else []
     )

@@ -9,7 +9,7 @@ from ocdsl.derive.structure import active_noises
 from ocdsl.lowering.kernel import Lowering, Window, laid_out
 from ocdsl.methods.export.plain import Plain, PlainLowering
 from ocdsl.methods.export.sizes import sizing
-from ocdsl.methods.sampling.laws import _cholesky, _root_symbol, normals_for, roots
+from ocdsl.methods.sampling.laws import cholesky_entries, normals_for, root_symbol, roots
 from ocdsl.methods.sampling.process import TEMPERATURE, TINY
 from ocdsl.methods.sampling.walls import confined
 from ocdsl.model.arrays import broadcast, reduce_all
@@ -99,10 +99,12 @@ class Subject:
         model, found = self.model, roots(self.model)
         assumed: list[Expr] = []
         for noise in model.noises:
-            root = _root_symbol(normals_for(noise.symbol, noise.law))
+            root = root_symbol(normals_for(noise.symbol, noise.law))
             if root in found:
                 small = root.shape[0] <= _MOST_FACTORISED
-                self._definitions[root] = _cholesky(noise.law.arguments[0]) if small else table(found[root])
+                self._definitions[root] = (
+                    cholesky_entries(noise.law.arguments[0]) if small else table(found[root])
+                )
             if noise.law.name in ("poisson", "binomial") or (root in found and not small):
                 assumed += noise.law.arguments
         if len(active_noises(model)) < len(model.noises):

@@ -48,8 +48,8 @@ _HONOURED = (
     Feature.WAYPOINT_COST,
 )
 
-_NOISINESS = symbol("the lambda", "param")
-_NEARLY_NEUTRAL = 1e-4  # of 1/λ; a smaller 1/λ - θ would leave the weights equal but for rounding
+NOISINESS = symbol("the lambda", "param")
+NEARLY_NEUTRAL = 1e-4  # of 1/λ; a smaller 1/λ - θ would leave the weights equal but for rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class Diffusion:
 
     def noisier(self, factor: float) -> dict[Expr, Array]:
         """The params that change if the noise has this many times the variance."""
-        return {name: self.params[name] * factor for name in (_NOISINESS, TEMPERATURE)}
+        return {name: self.params[name] * factor for name in (NOISINESS, TEMPERATURE)}
 
     @cached_property
     def terrain(self) -> Terrain:
@@ -101,7 +101,7 @@ def diffusion(model: Model) -> Diffusion:
     assert model.objective is not None
     normals = [symbol(f"normal {u.name}", "auxiliary", u.shape) for u in model.u]
     shaped, factors = shaped_noise(model, normals)
-    kicks = [noise * apply("sqrt", _NOISINESS / DT) for noise in shaped]
+    kicks = [noise * apply("sqrt", NOISINESS / DT) for noise in shaped]
     controls = {u: solvable.passive[u] + kick for u, kick in zip(model.u, kicks, strict=True)}
     moves = {s.symbol: substitute(s.dynamics[0].rate, controls) * DT for s in model.states}
     terms = [split(substitute(term.value, solvable.passive)) for term in model.objective.terms]
@@ -111,9 +111,9 @@ def diffusion(model: Model) -> Diffusion:
         coldness = 1 / temperature - attitude.theta
         _admit_risk(path, coldness, attitude.span)
         temperature = 1 / (
-            coldness if abs(coldness * temperature) > _NEARLY_NEUTRAL else _NEARLY_NEUTRAL / temperature
+            coldness if abs(coldness * temperature) > NEARLY_NEUTRAL else NEARLY_NEUTRAL / temperature
         )
-        kicks = [kick * (TEMPERATURE / _NOISINESS) for kick in kicks]
+        kicks = [kick * (TEMPERATURE / NOISINESS) for kick in kicks]
     optimal = [solvable.passive[u] + kick for u, kick in zip(model.u, kicks, strict=True)]
     process = Process(
         time=model.time.symbol,
@@ -139,7 +139,7 @@ def diffusion(model: Model) -> Diffusion:
         temperature=temperature,
         shares=attitude.shares if attitude else None,
         params={**model.param_values, **factors}
-        | {_NOISINESS: np.array(solvable.temperature), TEMPERATURE: np.array(temperature)},
+        | {NOISINESS: np.array(solvable.temperature), TEMPERATURE: np.array(temperature)},
         passive=[solvable.passive[u] for u in model.u],
         controls=optimal,
         constants=flatten(model.value, [term.constant for term in terms]),

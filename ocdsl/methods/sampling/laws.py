@@ -45,7 +45,7 @@ def drawn(model: Model, law: Distribution, normals: Expr) -> Expr:
     """A draw; of a Wiener noise, over unit time. It may hold a param that `roots` gives."""
     if _correlated(law, normals):
         matrix = law.arguments[0]
-        return matmul(_root_symbol(normals) if matrix.constant else _cholesky(matrix), normals)
+        return matmul(root_symbol(normals) if matrix.constant else cholesky_entries(matrix), normals)
     over = indices(normals.shape[:-1] if law.name == "beta" else normals.shape)
     z, arguments = row(normals, *over), [row(argument, *over) for argument in law.arguments]
     if law.name in ("poisson", "binomial"):
@@ -60,7 +60,7 @@ def roots(model: Model) -> dict[Expr, Array]:
         normals = normals_for(noise.symbol, noise.law)
         if _correlated(noise.law, normals) and noise.law.arguments[0].constant:
             values, vectors = np.linalg.eigh(model.value(noise.law.arguments[0]))
-            found[_root_symbol(normals)] = vectors * np.sqrt(values.clip(min=0))
+            found[root_symbol(normals)] = vectors * np.sqrt(values.clip(min=0))
     return found
 
 
@@ -96,11 +96,11 @@ def _correlated(law: Distribution, normals: Expr) -> bool:
     return law.name == "wiener" and law.arguments[0].shape != normals.shape
 
 
-def _root_symbol(normals: Expr) -> Expr:
+def root_symbol(normals: Expr) -> Expr:
     return symbol(f"root {normals.name}", "param", normals.shape * 2)
 
 
-def _cholesky(matrix: Expr) -> Expr:
+def cholesky_entries(matrix: Expr) -> Expr:
     """Written out, for a matrix that may be singular."""
     order = matrix.shape[0]
     lower = [[ZERO] * order for _ in range(order)]

@@ -94,7 +94,7 @@ def plant(
         normals[n.symbol]: broadcast(ZERO, normals[n.symbol].shape) for n in model.noises if n not in noisy
     }
     draws = {w: substitute(draw, still) for w, draw in draws.items()}
-    step = _step(model, draws, [normals[noise.symbol] for noise in noisy], stages)
+    step = plant_step(model, draws, [normals[noise.symbol] for noise in noisy], stages)
     path = Ledger(
         step, costs, slack, [c for c in model.constraints if c.once and not at_one_time(c)], lasting
     )
@@ -121,7 +121,7 @@ def plant(
     return Plant(model, process, closed, path, given, costs)
 
 
-def _step(model: Model, draws: Mapping[Expr, Expr], normals: Sequence[Expr], stages: Stages) -> Step:
+def plant_step(model: Model, draws: Mapping[Expr, Expr], normals: Sequence[Expr], stages: Stages) -> Step:
     equations = {state.symbol: state.dynamics[0] for state in model.states}
     if model.time.discrete:
         jumps = {x: equation.rate for x, equation in equations.items()}

@@ -74,7 +74,7 @@ def closed(model: Model, law: tuple[Expr, ...] = ()) -> Loop:
     sign = -1 if model.objective and model.objective.maximize else 1
     admit(model, *(feature for feature in Feature if feature not in _BEYOND))
     model, targets = scenario(minimizing(model))
-    controls, terms = _controls(model, law), Terms(model)
+    controls, terms = applied_controls(model, law), Terms(model)
     smooth = not (model.time.discrete or active_noises(model))
     stages, prelude = _runge_kutta(model, controls) if smooth else ((), [])
     elapsed = summed(model, ONE) if model.stop else ZERO
@@ -91,7 +91,7 @@ def closed(model: Model, law: tuple[Expr, ...] = ()) -> Loop:
     return Loop(built, terms, list(targets), sign, starts, normals, [controls, *prelude])
 
 
-def _controls(model: Model, parts: Sequence[Expr]) -> Point:
+def applied_controls(model: Model, parts: Sequence[Expr]) -> Point:
     """Cut into the controls' shapes, and held within their bounds."""
     if not parts:
         parts = [broadcast(ZERO, u.shape) for u in model.u]

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from ocdsl_codegen.kernel import Argument, Kernel
-from ocdsl_codegen.targets.c import PRELUDE, c_function, c_views
-from ocdsl_codegen.targets.c import _braced as braced
-from ocdsl_codegen.targets.c import _type as c_type
+from ocdsl_codegen.targets.c import PRELUDE, braced, c_function, c_type, c_views
 from ocdsl_codegen.targets.standalone.routine import Call, Data, Parameter, Program, Routine
 from ocdsl_codegen.targets.standalone.scalar import (
     BOTH,

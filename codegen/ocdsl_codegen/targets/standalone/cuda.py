@@ -2,8 +2,7 @@
 
 from ocdsl_codegen.kernel import Argument, Kernel
 from ocdsl_codegen.targets import cuda
-from ocdsl_codegen.targets.c import _braced as braced
-from ocdsl_codegen.targets.c import _type as c_type
+from ocdsl_codegen.targets.c import braced, c_type
 from ocdsl_codegen.targets.standalone.c99 import CFiles
 from ocdsl_codegen.targets.standalone.routine import Call, Parameter, Routine
 from ocdsl_codegen.targets.standalone.scalar import wrapped

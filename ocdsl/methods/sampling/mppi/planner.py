@@ -31,11 +31,11 @@ _ENOUGH, _FRACTIONS = (
     100,
     (0.01, 0.1),
 )  # with a λ, weights are tempered to keep so many paths, within these shares
-_SMOOTHING = 0.125  # of the horizon
+SMOOTHING = 0.125  # of the horizon
 # What a repair tries: sigma as a share of the reach, and from how many steps before the paths are lost.
-_TRIES = ((1, 3), (1, math.inf), (1 / 4, 8), (1 / 4, math.inf), (1 / 16, math.inf), (4, math.inf))
-_REPAIRS = 8  # rounds of those without progress
-_MOST_GRACE = 0.2  # of the horizon
+TRIES = ((1, 3), (1, math.inf), (1 / 4, 8), (1 / 4, math.inf), (1 / 16, math.inf), (4, math.inf))
+REPAIRS = 8  # rounds of those without progress
+MOST_GRACE = 0.2  # of the horizon
 # Plain numbers index an array faster than the members of an enum.
 _STEPS, _SHIFT, _SURVIVORS = int(Dial.STEPS), int(Dial.SHIFT), int(Dial.SURVIVORS)
 
@@ -203,7 +203,7 @@ class SampledPlanner:
             sampler.reach[:] = np.sqrt(natural.temperature / (natural.weights * dt))
             smoothing = 0
         elif smoothing is None:
-            smoothing = _SMOOTHING * sampler.capacity * dt
+            smoothing = SMOOTHING * sampler.capacity * dt
         sampler.memory[Dial.CORRELATION] = math.exp(-dt / smoothing) if smoothing else 0
 
     def _begin(self, start: float) -> None:
@@ -228,12 +228,12 @@ class SampledPlanner:
         A plant can overshoot a limit that the last plan only touched, so a warm plan gets steps of grace.
         """
         sampler, memory = self._sampler, self._sampler.memory
-        focus, most = memory[Dial.FOCUS], math.ceil(_MOST_GRACE * memory[Dial.STEPS]) if warm else 0
+        focus, most = memory[Dial.FOCUS], math.ceil(MOST_GRACE * memory[Dial.STEPS]) if warm else 0
         lived, plan, failures = -1.0, sampler.plan.copy(), 0
-        while failures < _REPAIRS * len(_TRIES):
-            rounds, turn = divmod(failures, len(_TRIES))
+        while failures < REPAIRS * len(TRIES):
+            rounds, turn = divmod(failures, len(TRIES))
             sampler.forgive(max(sampler.grace, min(2**rounds // 2, most)))
-            width, back = _TRIES[turn]
+            width, back = TRIES[turn]
             memory[Dial.FOCUS], memory[Dial.SPARED], memory[Dial.MODE] = (
                 width,
                 max(lived - back, 0),

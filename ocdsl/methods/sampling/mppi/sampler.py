@@ -19,9 +19,9 @@ from ocdsl.model.flat import size
 from ocdsl_codegen import Compiled, OnGpu, Type, chained
 
 _NORMAL_WORK = 35  # operations
-_PILOTS = 40  # paths that count, among those that set the temperature
-_PROBES = 128  # pairs
-_ROUNDED = 0.4  # the narrowest noise that still changes a rounded lever often
+PILOTS = 40  # paths that count, among those that set the temperature
+PROBES = 128  # pairs
+ROUNDED = 0.4  # the narrowest noise that still changes a rounded lever often
 
 
 @cache
@@ -76,19 +76,19 @@ class Sampler:
             "normals": capacity * built.noises + 3,
             "levers": levers,
             "width": width,
-            "narrowest": min(1, max([NARROWEST, *(2 * _ROUNDED / ranges)])),
+            "narrowest": min(1, max([NARROWEST, *(2 * ROUNDED / ranges)])),
             **{part: getattr(layout, part) for part in PARTS},
         }
         launches, pilots = [], []
         for pairs, read in (
             (self.paths // 2, []),
-            (min(self.paths // 2, _PROBES), ["pilot"]),
+            (min(self.paths // 2, PROBES), ["pilot"]),
             (1, ["trace"]),
         ):
             # The update joins the tasks one by one, so their best number grows as the root of the work.
             count = math.ceil(pairs / lanes)
             tasks, blocks = rollouts.share(count, step_work * capacity * lanes, 8 * math.isqrt(count))
-            pilot = np.zeros(2 * min(pairs, math.ceil(_PILOTS / fraction / 2)), real)
+            pilot = np.zeros(2 * min(pairs, math.ceil(PILOTS / fraction / 2)), real)
             arguments = fixed | {"pairs": pairs, "paths": 2 * pairs, "tasks": tasks, "blocks": blocks}
             arguments |= {"sums": np.zeros(tasks * width), "pilot": pilot}
             arguments |= {"costs": math.ceil(len(pilot) / LANES)}

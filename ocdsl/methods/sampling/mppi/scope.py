@@ -64,7 +64,7 @@ def fit_window(model: Model) -> None:
         for test in (relation.test for relation in relations(constraint.condition)):
             if test.op == "eq" and test.symbols & ({*model.x, *model.u} - whole):
                 raise Unfit(constraint.span, "no sampled path meets an equality; give it a width or a cost")
-    for target in plant(_summed(replace(model, constraints=_ahead(model)))).targets:
+    for target in plant(summed_costs(replace(model, constraints=_ahead(model)))).targets:
         raise Unfit(target.span, "no sampled path meets an equality; give it a width or a cost")
 
 
@@ -107,8 +107,8 @@ class Task:
 
 def task(model: Model, *, own_noise: bool, nominal: bool) -> Task:
     """`own_noise` is whether the model's noise may stand in for that of the search."""
-    window = _windowed(_summed(model))
-    natural = _natural(_summed(model)) if own_noise and not nominal else None
+    window = _windowed(summed_costs(model))
+    natural = _natural(summed_costs(model)) if own_noise and not nominal else None
     levers, controls, lows, highs = zip(*(_lever(model, control) for control in model.controls), strict=True)
     given = dict(zip(model.u, controls, strict=True))
     return Task(
@@ -120,11 +120,11 @@ def task(model: Model, *, own_noise: bool, nominal: bool) -> Task:
         high=np.concatenate(highs),
         whole=np.concatenate([np.full(c.symbol.size, float(not c.set.real)) for c in model.controls]),
         natural=natural,
-        settled=_settled(_summed(model)),
+        settled=_settled(summed_costs(model)),
     )
 
 
-def _summed(model: Model) -> Model:
+def summed_costs(model: Model) -> Model:
     """With each long-run average taken over the plan."""
     assert model.objective is not None
     op, length = "total" if model.time.discrete else "integral", model.time.end - model.time.start
