@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ocdsl.methods.discrete import DP, POLICY_ITERATION, VALUE_ITERATION
 from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
 from ocdsl.methods.method import Method
@@ -15,12 +16,18 @@ from ocdsl.methods.trajectory.indirect import PMP
 
 METHODS: dict[str, Method[Any]] = {
     method.name: method
-    for method in (RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB, PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER)
+    for method in (
+        *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
+        *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
+        *(DP, VALUE_ITERATION, POLICY_ITERATION),
+    )
 }
 
 # With no method named, the first of these runs that fits, with at most that many states.
 AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (RICCATI, math.inf),
+    (DP, math.inf),
+    (POLICY_ITERATION, math.inf),
     (DIRECT, math.inf),
     (LINEAR_BELLMAN, 2),
     (HJB, 2),

@@ -211,6 +211,10 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         error=float(solution.error),
         terms={label: float(sign * value) + 0.0 for label, value in solution.terms.items()},
         diagnostics=_signed(solution.diagnostics, sign),
+        table={
+            name: sign * column + 0.0 if name == "(value)" else column
+            for name, column in solution.table.items()
+        },
         method=method.name,
         reason=reason,
         problem_class=problem_class(model),
@@ -218,6 +222,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         discrete=model.time.discrete,
         seed=seed,
         states=tuple(state.name for state in model.states),
+        labels={q.name: list(q.set.labels) for q in (*model.states, *model.controls) if q.set.labels},
         lets=_Lets(model, solution),
     )
 

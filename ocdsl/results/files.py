@@ -27,7 +27,7 @@ def summary(solution: Solution) -> dict[str, Any]:
     content: dict[str, Any] = plain(
         {key: getattr(solution, key) for key in keys.split()}
         | {"trajectory": {_time_name(solution): solution.t, **solution.trajectory}}
-        | {key: getattr(solution, key) for key in ("sd", "costate", "diagnostics", "notes")}
+        | {key: getattr(solution, key) for key in ("sd", "costate", "table", "diagnostics", "notes")}
     )
     return content
 

@@ -27,10 +27,17 @@ class Formula(StateFunction):
     inputs: Sequence[int]  # the time, and then each state
     outputs: Sequence[int]  # joined, they are the flat result
     values: Sequence[Array]  # of the params and tables, which hold their position here as their data
+    scalar: bool = False  # whether the result is one number a point, as a value is
 
     @classmethod
     def of(
-        cls, outputs: Sequence[Expr], time: Expr, states: Sequence[Expr], params: Mapping[Expr, Array]
+        cls,
+        outputs: Sequence[Expr],
+        time: Expr,
+        states: Sequence[Expr],
+        params: Mapping[Expr, Array],
+        *,
+        scalar: bool = False,
     ) -> Self:
         """`params` has a value for every other symbol in the outputs."""
         inputs = [time, *states]
@@ -50,13 +57,13 @@ class Formula(StateFunction):
                 data = [places[i] for i in e.bound]
             places[e] = len(nodes)
             nodes.append([e.op, [places[arg] for arg in e.args], data, list(e.shape)])
-        return cls(nodes, [places[e] for e in inputs], [places[e] for e in outputs], values)
+        return cls(nodes, [places[e] for e in inputs], [places[e] for e in outputs], values, scalar)
 
     def __call__(self, t: Array, x: Array) -> Array:
         (time, *states), outputs, params = self._graph
         widest = max(
             e.size * np.prod([i.data.length for i in e.free])
-            for e in postorder(*outputs)
+            for e in postorder(time, *outputs)
             if not e.constant or e in outputs
         )
         parts = np.array_split(np.arange(len(t)), 1 + int(len(t) * widest) // _BATCH)
@@ -65,14 +72,15 @@ class Formula(StateFunction):
             for rows in parts
             if len(rows) or not len(t)
         )
-        return np.concatenate([flatten(Evaluator(point), outputs) for point in points])
+        result = np.concatenate([flatten(Evaluator(point), outputs) for point in points])
+        return result[:, 0] if self.scalar else result
 
     def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]]:
         inputs, outputs, params = self._graph
         return substitute_all(outputs, dict(zip(inputs, [time, *states], strict=True))), params
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.nodes, self.inputs, self.outputs, self.values)
+        return type(self), (self.nodes, self.inputs, self.outputs, self.values, self.scalar)
 
     @cached_property
     def _graph(self) -> tuple[list[Expr], list[Expr], dict[Expr, Array]]:

@@ -69,6 +69,8 @@ class Solution:
     sd: Mapping[str, Array] = field(default_factory=dict)
     costate: Mapping[str, Array] = field(default_factory=dict)  # the gradient of the cost that is minimised
     diagnostics: Mapping[str, Any] = field(default_factory=dict)  # numbers, text, lists and arrays
+    # Of a finite problem, by column: the time, each state and control, "(value)" and "(ties)".
+    table: Mapping[str, Array] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # sentences that the user should read beside the figures
     feedback: StateFunction | None = None
     cost_to_go: StateFunction | None = None  # of the cost that is minimised
@@ -82,6 +84,7 @@ class Solution:
     discrete: bool = False
     seed: int | None = None
     states: tuple[str, ...] = ()
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each enum quantity's 1, 2, …
     lets: Mapping[str, Array] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Array:

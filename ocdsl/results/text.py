@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ocdsl.results.files import elements
 from ocdsl.results.solution import Solution
 
+_STATES = 12
 _ROWS, _COLUMNS, _ENTRIES, _WIDTH = 9, 7, 6, 100
 
 
@@ -47,6 +48,7 @@ def describe(solution: Solution) -> str:
             ),
         )
     )
+    rows.append(("ties", "; ".join(solution.diagnostics.get("ties", ())[:_ENTRIES])))
     rows.append(("seed", str(solution.seed) if solution.seed else ""))
     rows += [("note", note) for note in solution.notes]
     lines = [
@@ -56,11 +58,13 @@ def describe(solution: Solution) -> str:
         for label, text in rows
         if text
     ]
-    return "\n".join([*lines, "", _table(solution)]).rstrip()
+    return "\n".join([*lines, "", _table(solution), "", _by_state(solution)]).rstrip()
 
 
 def measured(value: ArrayLike, error: ArrayLike, with_error: bool = True) -> str:
     """A figure with the digits that its error supports."""
+    if np.asarray(value).dtype.kind == "U":
+        return _listed(value)
     worst, largest = (float(np.max(np.abs(x), initial=0)) for x in (error, value))
     if not (0 < worst < math.inf and largest < math.inf):
         return _listed(value, 10)
@@ -73,7 +77,10 @@ def _listed(value: ArrayLike, digits: int = 8) -> str:
     if isinstance(value, str | numbers.Integral):
         return str(value)
     flat = np.ravel(value)
-    shown = ", ".join([f"{x:.{digits}g}" for x in flat[:_ENTRIES]] + ["…"] * (flat.size > _ENTRIES))
+    shown = ", ".join(
+        [x if isinstance(x, str) else f"{x:.{digits}g}" for x in flat[:_ENTRIES]]
+        + ["…"] * (flat.size > _ENTRIES)
+    )
     return f"[{shown}]" if np.ndim(value) else shown
 
 
@@ -102,12 +109,44 @@ def _table(solution: Solution) -> str:
     own = solution.diagnostics.get("trajectory_error", {})
     errors = {e: float(v[0]) for name in own for e, v in elements(name, np.asarray(own[name])[None])}
     cells = [[name, *_column(values, errors.get(name, 0))] for name, values in columns]
+    for column in cells if not solution.sd else ():
+        names = dict(enumerate(solution.labels.get(column[0].partition("[")[0], ()), 1))
+        column[1:] = [names.get(int(cell), cell) if cell.isdigit() else cell for cell in column[1:]]
     if errors:
         cells = [[*column, f"± {errors[column[0]]:.2g}" if k else ""] for k, column in enumerate(cells)]
     widths = [max(9, *map(len, column)) + 2 for column in cells]
     lines = ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)]
     hidden = sum(values[0].size for values in solution.trajectory.values()) - len(shown)
     return "\n".join(lines) + (f"\n  and {hidden} more; --out writes them all" if hidden else "")
+
+
+def _by_state(solution: Solution) -> str:
+    """The policy and the value at the first time."""
+    if not solution.table or not solution.states:
+        return ""
+    first, *rest = solution.table
+    timed = first not in solution.trajectory
+    rows = np.flatnonzero(
+        solution.table[first] == solution.t[0] if timed else np.ones(len(solution.table[first]))
+    )
+    rows = rows[np.isfinite(solution.table["(value)"][rows])]
+    names = [
+        name
+        for name in (rest if timed else [first, *rest])
+        if name != "(ties)" or solution.table[name][rows].max() > 1
+    ]
+    cells = [
+        [
+            label.strip("()"),
+            *("" if v != v else v if isinstance(v, str) else f"{v:.7g}" for v in column.tolist()),
+        ]
+        for name in names
+        for label, column in elements(name, solution.table[name][rows[:_STATES]])
+    ]
+    widths = [max(9, *map(len, column)) + 2 for column in cells]
+    lines = ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)]
+    more = f"\n  and {len(rows) - _STATES:,} more states; --json has them all" if len(rows) > _STATES else ""
+    return "\n".join(lines) + more
 
 
 def _column(values: ArrayLike, error: float) -> list[str]:

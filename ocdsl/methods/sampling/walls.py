@@ -99,6 +99,8 @@ def confined(state: State, value: Expr, *, fold: bool = True) -> Expr:
     """A periodic state wrapped; a reflecting one turned back, or only held at its end."""
 
     def wrapped(x: Expr, low: Expr, high: Expr) -> Expr:
+        if state.set.integer:  # both ends belong to the set
+            return low + apply("mod", x - low, high - low + 1)
         return x - (high - low) * apply("floor", (x - low) / (high - low))
 
     def reflected(x: Expr, low: Expr, high: Expr) -> Expr:

@@ -1,0 +1,162 @@
+"""A policy on a finite problem as a Solution: its tables, and the law of its paths."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ocdsl.methods.discrete.mdp import Integers
+from ocdsl.methods.discrete.space import looked_up
+from ocdsl.methods.discrete.stage import Stage
+from ocdsl.methods.discrete.tabulation import Tabulator
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.flat import flatten, size, unflatten
+from ocdsl.model.graph import NAN, ZERO, apply, where
+from ocdsl.results.formulas import Formula, as_params
+from ocdsl.results.solution import Solution, SolveError
+
+_SHOWN_STEPS, _FOLLOWED = 100, 2e6  # of a path with no end: steps, and states over all of them
+_MOST_TABLED = 10**5  # rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Rows are the times from the first on; a single row holds at all times."""
+
+    controls: Integers  # by time and state: a control's number, or -1
+    values: Array  # by time and state, in the money of that time
+    ties: Integers  # likewise: how many controls are equally good
+    objectives: Array  # from each state at the start, without the `initial` terms and the constants
+    error: float
+    terms: Array | None = None  # by term and state; if left out, they are summed along the path
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)
+
+
+def solution(tabulator: Tabulator, plan: Plan) -> Solution:
+    stage, model = tabulator.stage, tabulator.stage.model
+    assert model.objective is not None
+    first = float(model.value(model.time.start))
+    states, chances, objective = best_start(stage, plan.objectives)
+    constants = flatten(model.value, [term.constant for term in stage.terms])
+    if not objective < np.inf:
+        raise SolveError("infeasible", "from the start, every policy may break a constraint or cost infinity")
+    if objective == -np.inf:
+        raise SolveError("unbounded", "some policy has a cost of minus infinity")
+    path = _Path(tabulator, plan, states, chances)
+    terms = path.terms if plan.terms is None else plan.terms[:, states] @ chances
+    terms = (
+        terms
+        + constants
+        + np.array([stage.at_states(t.initial, first, states) @ chances for t in stage.terms])
+    )
+    control = _controls(stage, plan.controls[0, states])
+    alike = bool((control == control[0]).all() or len(states) == 1)
+    start = stage.controls.named(control[0]) if alike else _named(model.u, path.means[0, size(model.x) :])
+    labelled: dict[str, float] = {}
+    for term, value in zip(model.objective.terms, terms, strict=True):
+        labelled[term.label] = labelled.get(term.label, 0) + float(value)
+    return Solution(
+        objective=objective + constants.sum(),
+        error=plan.error,
+        t=np.arange(len(path.means), dtype=float) + first,
+        trajectory=_named([*model.x, *model.u], path.means),
+        sd=_named(model.x, path.spreads) if path.spreads.any() else {},
+        control=start,
+        control_error={u.name: np.zeros(u.shape) for u in model.u},
+        terms=labelled,
+        table=_table(stage, plan),
+        diagnostics={"states": stage.states.size, "controls": stage.controls.size, **plan.diagnostics},
+        notes=()
+        if alike
+        else ("The start is random, so the control at the start is its mean over the starts.",),
+        feedback=_function(stage, plan.controls, controls=True),
+        cost_to_go=_function(stage, plan.values, controls=False),
+    )
+
+
+def best_start(stage: Stage, objectives: Array) -> tuple[Integers, Array, float]:
+    """The states that can come first, their chances, and the objective without its constants."""
+    numbers, chances = stage.starts[:, 0].astype(int), stage.starts[:, 1]
+    opening = apply("add", stage.required.initial, *(term.initial for term in stage.terms))
+    costs = stage.at_states(
+        opening, float(stage.model.value(stage.model.time.start)), numbers.ravel().clip(0)
+    )
+    with np.errstate(invalid="ignore"):
+        costs = np.where(numbers < 0, np.inf, objectives[numbers] + costs.reshape(numbers.shape))
+        means = np.where(chances > 0, chances * costs, 0).sum(axis=1)
+    best = int(np.nan_to_num(means, nan=np.inf, posinf=np.inf, neginf=-np.inf).argmin())
+    return numbers[best, chances[best] > 0], chances[best, chances[best] > 0], float(means[best])
+
+
+class _Path:
+    """The law of the state, carried forward on the states that have any chance."""
+
+    def __init__(self, tabulator: Tabulator, plan: Plan, states: Integers, chances: Array) -> None:
+        stage, model = tabulator.stage, tabulator.stage.model
+        first, last = (float(model.value(end)) for end in (model.time.start, model.time.end))
+        self.terms, rested = np.zeros(len(stage.terms)), np.zeros((2, size(model.x)))
+        means, squares, followed = [], [], 0
+        for step in range(_SHOWN_STEPS + 1 if model.endless else int(last - first) + 1):
+            time, x = first + step, stage.states.values(states)
+            controls = plan.controls[min(step, len(plan.controls) - 1), states]
+            acting = (controls >= 0) & (time < last)
+            u = chances[acting] @ _controls(stage, controls[acting]) / (chances[acting].sum() or np.nan)
+            means.append(np.append(rested[0] + chances @ x, u))
+            squares.append(rested[1] + chances @ x**2)
+            for k, term in enumerate(stage.terms):
+                due = [charge for when, charge in term.waypoints.items() if model.value(when) == time]
+                due += [term.terminal] * (time == last)
+                self.terms[k] += (
+                    stage.at_states(apply("add", ZERO, *due), time, states) @ chances if due else 0
+                )
+            followed += len(states) * model.endless
+            if time == last or followed > _FOLLOWED:
+                break
+            rows = tabulator.rows(states * stage.controls.size + controls.clip(0), time)
+            self.terms += chances @ rows.costs[:, :-1]
+            stopped, flows = ~rows.chance.any(axis=1), chances[:, None] * rows.chance
+            rested += [chances[stopped] @ x[stopped], chances[stopped] @ x[stopped] ** 2]
+            states, places = np.unique(rows.next[flows > 0].astype(np.int64), return_inverse=True)
+            chances = np.bincount(places, flows[flows > 0], len(states)).astype(float)
+            if not len(states):
+                break
+        self.means = np.array(means)
+        variances = np.array(squares) - self.means[:, : size(model.x)] ** 2
+        self.spreads = np.sqrt(np.where(variances > 1e-13 * np.array(squares), variances, 0))
+
+
+def _controls(stage: Stage, numbers: Integers) -> Array:
+    return np.where(numbers[:, None] >= 0, stage.controls.values(numbers.clip(0)), np.nan)
+
+
+def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
+    return {name.name: values for name, values in unflatten(symbols, flat).items()}
+
+
+def _table(stage: Stage, plan: Plan) -> dict[str, Array]:
+    """Every time if that is not too many rows, or else the first."""
+    model, count = stage.model, stage.states.size
+    if count > _MOST_TABLED:
+        return {}
+    times = len(plan.controls) if count * len(plan.controls) <= _MOST_TABLED else 1
+    step, state = np.divmod(np.arange(times * count), count)
+    columns = {} if model.endless else {model.time.symbol.name: model.value(model.time.start) + step}
+    columns |= stage.states.named(stage.states.values(state))
+    columns |= stage.controls.named(_controls(stage, plan.controls[step, state]))
+    return columns | {"(value)": plan.values[step, state], "(ties)": plan.ties[step, state].astype(float)}
+
+
+def _function(stage: Stage, entries: Array | Integers, *, controls: bool) -> Formula:
+    """NaN off the states' sets, and for the control of a state that has none."""
+    model = stage.model
+    named, params = as_params("table", entries=np.asarray(entries, float))
+    number, inside = stage.states.encode({x: x for x in model.x})
+    entry = looked_up(named["entries"], model.time.symbol - model.time.start, number)
+    outputs = [where(inside, entry, NAN)]
+    if controls:
+        known = apply("and", inside, apply("le", 0, entry))
+        outputs = [where(known, value, NAN) for value in stage.controls.decode(entry).values()]
+    return Formula.of(
+        outputs, model.time.symbol, model.x, {**model.param_values, **params}, scalar=not controls
+    )

@@ -1,0 +1,127 @@
+"""A Markov decision process as sparse arrays."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ocdsl.model.expr import Array
+
+Integers = NDArray[np.integer]
+_SMALL_STATES, _SMALL_ENTRIES = 600, 50_000
+_TIE = 1e-11  # relative; controls this close are equally good
+
+
+@dataclass(frozen=True, eq=False)
+class Mdp:
+    """State s has the allowed pairs `first[s]:first[s + 1]`; pair p has the entries `begin[p]:begin[p + 1]`.
+
+    A pair with no entries stops. A state with no pairs has an infinite cost. Entries may repeat a state.
+    """
+
+    first: Integers
+    control: Integers  # of each pair, by its number; -1 where the state stops whatever is chosen
+    cost: Array  # of each pair: the mean over its outcomes
+    begin: Integers
+    next: Integers
+    chance: Array  # above 0, and adding up to 1 over a pair
+
+    @property
+    def size(self) -> int:
+        return len(self.first) - 1
+
+    @property
+    def small(self) -> bool:
+        """Whether it is solved before a compiler could have started."""
+        return self.size <= _SMALL_STATES and len(self.next) <= _SMALL_ENTRIES
+
+    @property
+    def arrays(self) -> tuple[Integers, Array, Integers, Integers, Array]:
+        return self.first, self.cost, self.begin, self.next, self.chance
+
+    @cached_property
+    def stops(self) -> NDArray[np.bool_]:
+        """Of each pair."""
+        return np.asarray(self.begin[1:] == self.begin[:-1])
+
+    @cached_property
+    def state(self) -> Integers:
+        """Of each pair."""
+        return np.repeat(np.arange(self.size, dtype=np.int32), np.diff(self.first))
+
+    def pair_values(self, values: Array, discount: float = 1) -> Array:
+        """Each pair's cost, if these are the values after it."""
+        ahead = _reduced(np.add, self.chance * values[self.next], self.begin, 0)
+        return np.asarray(self.cost + np.where(np.isinf(ahead), ahead, discount * ahead))
+
+    def chosen(self, policy: Integers, values: Array, discount: float) -> Array:
+        """`pair_values` of a policy's pairs alone."""
+        begin, later, chance = self.rows(policy)
+        return np.asarray(
+            np.append(self.cost, 0)[policy] + discount * _reduced(np.add, chance * values[later], begin, 0)
+        )
+
+    def least(self, pair_values: Array) -> tuple[Array, Integers]:
+        """Each state's least value, and the first pair that has it; -1 if it is infinite."""
+        least = _reduced(np.minimum, pair_values, self.first, np.inf)
+        return least, self.first_of((pair_values == least[self.state]) & (pair_values < np.inf))
+
+    def first_of(self, flags: NDArray[np.bool_]) -> Integers:
+        """Each state's first pair among these, or -1."""
+        pairs, found = np.flatnonzero(flags), np.full(self.size, -1, np.int64)
+        found[self.state[pairs[::-1]]] = pairs[::-1]
+        return found
+
+    def tied(self, pair_values: Array, least: Array, room: float = 0) -> NDArray[np.bool_]:
+        """The pairs that are as good as the best, but for rounding or this much."""
+        own = least[self.state]
+        with np.errstate(invalid="ignore"):
+            near = pair_values <= own + room + _TIE * (abs(own) + abs(self.cost))
+        return np.asarray((near & (own < np.inf)) | (pair_values == -np.inf))
+
+    def controls(self, pairs: Integers) -> Integers:
+        """-1 for a pair of -1."""
+        return np.append(self.control, -1)[pairs]
+
+    def rows(self, pairs: Integers) -> tuple[Integers, Integers, Array]:
+        """`begin`, `next` and `chance` for these pairs. A pair of -1 has no entries."""
+        counts = np.where(pairs < 0, 0, self.begin[pairs + 1] - self.begin[pairs])
+        begin = np.append(0, counts.cumsum())
+        entries = np.repeat(self.begin[pairs] - begin[:-1], counts) + np.arange(begin[-1])
+        return begin, self.next[entries], self.chance[entries]
+
+    def only(self, pairs: Integers) -> "Mdp":
+        """With just these pairs, which are in order."""
+        if len(pairs) == len(self.cost):
+            return self
+        return Mdp(
+            firsts(self.state[pairs], self.size), self.control[pairs], self.cost[pairs], *self.rows(pairs)
+        )
+
+    def with_stops(self, states: Integers, costs: Array, meaning: Integers) -> tuple["Mdp", Integers]:
+        """With a pair that stops for each of these rising states; and the pair that each stands for."""
+        places = self.first[states]
+        origin = np.insert(np.arange(len(self.cost)), places, meaning)
+        longer = Mdp(
+            firsts(self.state[origin], self.size),
+            self.control[origin],
+            np.insert(self.cost, places, costs),
+            np.insert(self.begin, places, self.begin[places]),
+            self.next,
+            self.chance,
+        )
+        return longer, origin
+
+
+def firsts(owners: Integers, size: int) -> Integers:
+    """`Mdp.first`, from each pair's state."""
+    return np.append(0, np.bincount(owners, minlength=size).cumsum())
+
+
+def _reduced(operation: np.ufunc, values: Array, edges: Integers, empty: float) -> Array:
+    """Over each stretch between two edges."""
+    filled = edges[:-1] < edges[1:]
+    result = np.full(len(filled), float(empty))
+    result[filled] = operation.reduceat(values, edges[:-1][filled])
+    return result
