@@ -1,10 +1,11 @@
 """Models that say the same in a simpler form."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
 from ocdsl.model.expr import Expr, postorder
-from ocdsl.model.graph import ZERO, const, rebuild
+from ocdsl.model.graph import ZERO, apply, const, rebuild
 from ocdsl.model.model import Model
 
 
@@ -35,3 +36,28 @@ def settled(model: Model, expr: Expr) -> Expr:
             args[deciding] = number(args[deciding])
         done[e] = rebuild(e, args)
     return done[expr]
+
+
+def with_terms(model: Model, change: Callable[[Expr], Expr]) -> Model:
+    """With each term of the objective changed, under its old label."""
+    assert model.objective is not None
+    terms = tuple(replace(term, value=change(term.value)) for term in model.objective.terms)
+    value = apply("add", ZERO, *(term.value for term in terms))
+    return replace(model, objective=replace(model.objective, value=value, terms=terms))
+
+
+def with_dynamics(model: Model, change: Callable[[Expr], Expr]) -> Model:
+    states = [
+        replace(state, dynamics=tuple(replace(d, rate=change(d.rate)) for d in state.dynamics))
+        for state in model.states
+    ]
+    return replace(model, states=tuple(states))
+
+
+def mapped(model: Model, change: Callable[[Expr], Expr]) -> Model:
+    """With everything that is computed along the path changed."""
+    return replace(
+        with_dynamics(with_terms(model, change), change),
+        constraints=tuple(replace(c, condition=change(c.condition)) for c in model.constraints),
+        phases=tuple(replace(p, jumps={x: change(e) for x, e in p.jumps.items()}) for p in model.phases),
+    )

@@ -14,7 +14,6 @@ import numpy as np
 from ocdsl.lowering.casadi import Integers, Lowering, take
 from ocdsl.methods.trajectory.mesh import Flags
 from ocdsl.methods.trajectory.nlp import Element
-from ocdsl.methods.trajectory.rewrites.common import mapped
 from ocdsl.methods.trajectory.timeline import timeline
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.conditions import Relation, relations
@@ -23,6 +22,7 @@ from ocdsl.model.flat import flatten, size
 from ocdsl.model.functionals import INSTANTS, Lifted, lift
 from ocdsl.model.graph import ONE, ZERO, apply, combine, gathered, opened, substitute, symbol, where
 from ocdsl.model.model import Constraint, Model, State
+from ocdsl.model.rewrites import mapped
 from ocdsl_grammar.diagnostics import Span
 
 PHASE = symbol("the phase", "auxiliary")

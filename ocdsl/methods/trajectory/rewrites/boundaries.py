@@ -6,16 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocdsl.derive.structure import Unfit
-from ocdsl.methods.trajectory.rewrites.common import (
-    Outcome,
-    Solve,
-    attempt,
-    best,
-    cost_of,
-    local,
-    mapped,
-    without,
-)
+from ocdsl.methods.trajectory.rewrites.common import Outcome, Solve, attempt, best, cost_of, local, without
 from ocdsl.model.arrays import broadcast, entries
 from ocdsl.model.calculus import degree
 from ocdsl.model.conditions import relations
@@ -23,6 +14,7 @@ from ocdsl.model.expr import Expr, node, postorder
 from ocdsl.model.functionals import INSTANTS, functionals
 from ocdsl.model.graph import INF, ONE, apply, between, combine, instances, stack, substitute, where
 from ocdsl.model.model import Constraint, Model, State
+from ocdsl.model.rewrites import mapped
 from ocdsl.results.solution import Solution, SolveError
 
 _FARTHEST = 4  # turns that are tried before a target counts as out of reach

@@ -10,7 +10,7 @@ import numpy as np
 
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr, Kind, node
-from ocdsl.model.graph import INF, ZERO, apply, symbol
+from ocdsl.model.graph import INF, symbol
 from ocdsl.model.model import Model, Quantity, Set
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar.diagnostics import Span
@@ -112,31 +112,6 @@ def at_start(model: Model) -> Evaluator:
 
 def final(expr: Expr) -> Expr:
     return expr if expr.constant else node("final", (expr,))
-
-
-def with_terms(model: Model, change: Callable[[Expr], Expr]) -> Model:
-    """With each term of the objective changed, under its old label."""
-    assert model.objective is not None
-    terms = tuple(replace(term, value=change(term.value)) for term in model.objective.terms)
-    value = apply("add", ZERO, *(term.value for term in terms))
-    return replace(model, objective=replace(model.objective, value=value, terms=terms))
-
-
-def with_dynamics(model: Model, change: Callable[[Expr], Expr]) -> Model:
-    states = [
-        replace(state, dynamics=tuple(replace(d, rate=change(d.rate)) for d in state.dynamics))
-        for state in model.states
-    ]
-    return replace(model, states=tuple(states))
-
-
-def mapped(model: Model, change: Callable[[Expr], Expr]) -> Model:
-    """With everything that is computed along the path changed."""
-    return replace(
-        with_dynamics(with_terms(model, change), change),
-        constraints=tuple(replace(c, condition=change(c.condition)) for c in model.constraints),
-        phases=tuple(replace(p, jumps={x: change(e) for x, e in p.jumps.items()}) for p in model.phases),
-    )
 
 
 def ending(model: Model, end: Expr) -> Model:

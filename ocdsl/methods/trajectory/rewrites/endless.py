@@ -6,21 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.trajectory.rewrites import horizons
-from ocdsl.methods.trajectory.rewrites.common import (
-    Solve,
-    along,
-    answered,
-    attempt,
-    ending,
-    final,
-    with_terms,
-    without,
-)
+from ocdsl.methods.trajectory.rewrites.common import Solve, along, answered, attempt, ending, final, without
 from ocdsl.model.arrays import entries
 from ocdsl.model.expr import Array
 from ocdsl.model.functionals import discounted, functionals, split
 from ocdsl.model.graph import ZERO, apply, const, substitute
 from ocdsl.model.model import Constraint, Model
+from ocdsl.model.rewrites import with_terms
 from ocdsl.results.solution import Solution, SolveError
 
 _MOST_HORIZONS = 24

@@ -6,12 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ocdsl.methods.trajectory.rewrites.common import (
-    at_start,
-    final,
-    helper,
-    with_terms,
-)
+from ocdsl.methods.trajectory.rewrites.common import at_start, final, helper
 from ocdsl.model.arrays import entries
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Expr, postorder
@@ -19,6 +14,7 @@ from ocdsl.model.flat import Jacobian, flatten, size
 from ocdsl.model.functionals import discounted, functionals, split
 from ocdsl.model.graph import ONE, ZERO, apply, const, gathered, reduce, substitute, where
 from ocdsl.model.model import Constraint, Model
+from ocdsl.model.rewrites import with_terms
 
 
 def resting(model: Model, rho: float) -> Model | None:

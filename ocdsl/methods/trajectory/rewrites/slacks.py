@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocdsl.methods.trajectory.rewrites.bends import Kinked, bend, branches, components
-from ocdsl.methods.trajectory.rewrites.common import helper, mapped, with_dynamics, with_terms
+from ocdsl.methods.trajectory.rewrites.common import helper
 from ocdsl.methods.trajectory.rewrites.ranges import Ranges
 from ocdsl.model.arrays import entries
 from ocdsl.model.calculus import degree, derivative
@@ -34,6 +34,7 @@ from ocdsl.model.graph import (
     where,
 )
 from ocdsl.model.model import Constraint, Model, Quantity
+from ocdsl.model.rewrites import mapped, with_dynamics, with_terms
 
 _MOST_BRANCHES = 64  # of a constraint; beyond that, slacks are fewer
 

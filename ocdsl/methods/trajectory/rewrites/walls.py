@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ocdsl.methods.trajectory.rewrites.common import Solve, with_terms
+from ocdsl.methods.trajectory.rewrites.common import Solve
 from ocdsl.methods.trajectory.rewrites.logic import negated
 from ocdsl.methods.trajectory.rewrites.ranges import Ranges
 from ocdsl.model.expr import Expr, node, postorder
 from ocdsl.model.functionals import INSTANTS
 from ocdsl.model.graph import ONE, apply, opened, rebuild, reduce, where
 from ocdsl.model.model import Constraint, Model
+from ocdsl.model.rewrites import with_terms
 from ocdsl.results.solution import Solution
 
 
