@@ -22,7 +22,8 @@ from ocdsl.model.rewrites import minimizing
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic, Span
 
-_COSTS = ("policy_cost", "route_costs", "sampled_objective")  # diagnostics that have the objective's sign
+# Diagnostics that have the objective's sign.
+_COSTS = ("policy_cost", "route_costs", "sampled_objective", "optimum", "mean_objective", "estimate")
 _FINDINGS = ("breakdown", "infinite", "unbounded")  # statuses about the problem, not about the method
 
 
@@ -118,8 +119,9 @@ def configured(
             raise ProblemError(f"'{method.name}' runs only on the CPU; these take a device: {able}")
         options = {name: value for name, value in options.items() if name != "device"}
     if model.preference and model.preference.method == method.name:
-        known = {"seed", *(field.name for field in fields(method.options))}
-        options = {**{k: v for k, v in model.preference.options.items() if k in known}, **options}
+        known = {"seed", *(field.name.removesuffix("_") for field in fields(method.options))}
+        own = {k: v for k, v in model.preference.options.items() if k.removesuffix("_") in known}
+        options = {**own, **options}
     seed = options.get("seed") if seed is None else seed
     seed = chosen_seed(picked if seed is None and method.random else seed, random=method.random)
     try:
@@ -212,7 +214,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         terms={label: float(sign * value) + 0.0 for label, value in solution.terms.items()},
         diagnostics=_signed(solution.diagnostics, sign),
         table={
-            name: sign * column + 0.0 if name == "(value)" else column
+            name: sign * column + 0.0 if name in ("(value)", "(estimate)") else column
             for name, column in solution.table.items()
         },
         method=method.name,

@@ -30,20 +30,23 @@ def describe(method: Method[Any]) -> str:
 def _listed(options: type[Any], indent: str) -> Iterator[str]:
     for field in dataclasses.fields(options):
         default = "" if field.default is None else f" [default: {field.default}]"
-        yield f"{indent}{field.name:<12}{field.metadata['help']}{default}"
+        yield f"{indent}{field.name.removesuffix('_'):<11} {field.metadata['help']}{default}"
 
 
 def read_options(method: Method[Any], given: Mapping[str, Any]) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(method.options)}
+    """A name that Python reserves, such as `lambda`, is also known with an underscore after it."""
+    fields = {field.name.removesuffix("_"): field for field in dataclasses.fields(method.options)}
+    spelled = {field.name: name for name, field in fields.items()}
     types = typing.get_type_hints(method.options)
     values = {}
-    for name, value in given.items():
+    for written, value in given.items():
+        name = spelled.get(written, written)
         if name not in fields:
             listing = f"it takes {', '.join(fields)}" if fields else "it takes none"
             raise BadOption(
                 name, f"'{method.name}' has no option '{name}'", suggestion(name, fields, listing)
             )
-        values[name] = _converted(name, value, types[name])
+        values[name] = _converted(name, value, types[fields[name].name])
         least, above = fields[name].metadata["least"], fields[name].metadata["above"]
         if isinstance(values[name], numbers.Real):
             if least is not None and values[name] < least:
@@ -54,7 +57,7 @@ def read_options(method: Method[Any], given: Mapping[str, Any]) -> Any:
                 raise BadOption(
                     name, f"the option '{name}' cannot be {values[name]:g}", f"give more than {above:g}"
                 )
-    return method.options(**values)
+    return method.options(**{fields[name].name: value for name, value in values.items()})
 
 
 def _converted(name: str, value: Any, wanted: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING
 
@@ -24,11 +24,15 @@ _MOST_PANELS, _MOST_LINES, _MOST_LABELS = 24, 50, 8
 def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
     """One panel a state or control, and then those of any learning."""
     names, curves = list(solution.trajectory)[:_MOST_PANELS], solution.diagnostics.get("learning")
-    figure = panels(len(names) + (2 if curves else 0), "time", shown=path is None)
+    over_runs = bool(curves) and "checkpoint" in solution.diagnostics["learning"]
+    figure = panels(len(names) + (3 if over_runs else 2 if curves else 0), "time", shown=path is None)
     for axes, name in zip(figure.axes, names, strict=False):
         _draw(axes, solution, name)
     if curves:
         figure.axes[len(names) - 1].set_xlabel("time")
+    if curves and over_runs:
+        _draw_runs(figure.axes[-3:], solution, curves)
+    elif curves:
         _draw_learning(figure.axes[-2], curves, {"cost": "mean cost", "objective": "estimated optimum"})
         _draw_learning(figure.axes[-1], curves, {"ess_fraction": "effective fraction", "tempering": "β"})
         figure.axes[-1].set_ylim(0, 1.05)
@@ -111,6 +115,25 @@ def _draw(axes: "Axes", solution: Solution, name: str) -> None:
     axes.margins(x=0.01)
     if 1 < values[0].size <= _MOST_LABELS:
         axes.legend(frameon=False, fontsize="small", ncols=min(4, values[0].size))
+
+
+def _draw_runs(three: Sequence["Axes"], solution: Solution, curves: Mapping[str, Array]) -> None:
+    """Means over the runs, in a band that holds 80% of them. A run with no finite figure is left out."""
+    unit = "episode" if "episode" in curves else "step"
+    drawn = [
+        (unit, "length", "steps an episode"),
+        (unit, "cost", "reward an episode" if solution.maximize else "cost an episode"),
+        ("checkpoint", "objective", "policy's exact value"),
+    ]
+    for axes, (along, name, label) in zip(three, drawn, strict=True):
+        values = np.where(np.isfinite(curves[name]), curves[name], np.nan)
+        if (some := ~np.isnan(values).all(axis=0)).any():
+            x, values = curves[along][some], values[:, some]
+            axes.plot(x, np.nanmean(values, axis=0), linewidth=1, marker="." if len(x) <= 20 else "")
+            axes.fill_between(x, *np.nanquantile(values, (0.1, 0.9), axis=0), alpha=0.18, linewidth=0)
+        axes.set(xlabel=unit, ylabel=label)
+    three[-1].axhline(solution.diagnostics["optimum"], color="0.4", linestyle=":", label="optimum")
+    three[-1].legend(frameon=False, fontsize="small")
 
 
 def _draw_learning(axes: "Axes", curves: Mapping[str, Array], labels: Mapping[str, str]) -> None:
