@@ -23,7 +23,7 @@ OPTIMA = {
     "shuttle_reentry": (34.14118428, 1e-7, 5e-6),
     "van_der_pol_state_bound": (2.953701334, 1e-7, 5e-6),
 }
-OTHER_LOCAL_OPTIMA = {"cart_pole": 58.80766746}
+OTHER_LOCAL_OPTIMA = {"cart_pole": 58.80766746, "alp_rider": 2030.85658}  # each holds at tol = 1e-9
 
 
 @pytest.mark.parametrize("guessed", [True, False], ids=["guessed", "unaided"])

@@ -56,6 +56,10 @@ def switch_times(path: Path) -> list[float]:
         steps = np.ptp(u[np.clip(nodes, 0, len(u) - 1)], axis=1)
         positions.append(arcs.starts[1:][steps > _SLIGHT * (width if np.isfinite(width) else np.ptp(u))])
     times = np.sort(path.time(np.concatenate(positions)))
+    # A switching function that is 0 at an end can leave a sliver there, which costs nothing.
+    times = times[
+        abs(times[:, None] - path.time(path.mesh.edges[[0, -1]])).min(axis=1) > 1e-6 * path.duration
+    ]
     return [float(t) for t in times[np.diff(times, prepend=-np.inf) > 1e-7 * path.duration]]
 
 
