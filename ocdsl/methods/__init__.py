@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from ocdsl.methods.discrete import DP, POLICY_ITERATION, VALUE_ITERATION
+from ocdsl.methods.discrete import DP, KL, POLICY_ITERATION, VALUE_ITERATION
 from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
+from ocdsl.methods.learning import LEARNERS
 from ocdsl.methods.method import Method
 from ocdsl.methods.riccati import RICCATI
 from ocdsl.methods.sampling import LAPLACE, PATH_INTEGRAL, SMOOTHER
@@ -19,16 +20,18 @@ METHODS: dict[str, Method[Any]] = {
     for method in (
         *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
         *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
-        *(DP, VALUE_ITERATION, POLICY_ITERATION),
+        *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
+        *LEARNERS,
     )
 }
 
 # With no method named, the first of these runs that fits, with at most that many states.
 AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (RICCATI, math.inf),
+    (DIRECT, math.inf),  # it takes no finite states, and is more exact than a grid on real ones
     (DP, math.inf),
     (POLICY_ITERATION, math.inf),
-    (DIRECT, math.inf),
+    (KL, math.inf),
     (LINEAR_BELLMAN, 2),
     (HJB, 2),
     (PATH_INTEGRAL, math.inf),

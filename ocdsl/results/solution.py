@@ -74,6 +74,7 @@ class Solution:
     notes: tuple[str, ...] = ()  # sentences that the user should read beside the figures
     feedback: StateFunction | None = None
     cost_to_go: StateFunction | None = None  # of the cost that is minimised
+    chosen_law: StateFunction | None = None  # of KL control
 
     # A method leaves these to the driver.
     status: str = "solved"
@@ -108,6 +109,10 @@ class Solution:
     def value(self, t: ArrayLike, x: ArrayLike) -> Array:
         """The optimal objective from here on, in the user's sense and in the money of time t."""
         return self._call(self.cost_to_go, "value function", t, x) * (-1 if self.maximize else 1)
+
+    def law(self, t: ArrayLike, x: ArrayLike) -> Array:
+        """In KL control, the best chance of each of `diagnostics["outcomes"]`."""
+        return self._call(self.chosen_law, "transition law", t, x)
 
     def _call(self, function: StateFunction | None, what: str, t: ArrayLike, x: ArrayLike) -> Array:
         if function is None:

@@ -4,53 +4,73 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, cast
 
 from ocdsl.methods.method import Method, Run, option
+from ocdsl.model.model import Distribution, Model
 
 if TYPE_CHECKING:
-    from ocdsl.model.model import Model
     from ocdsl.results.solution import Solution
 
 
 @dataclass(frozen=True)
 class DpOptions:
+    tol: float | None = option(
+        None, "the error to reach, relative to the objective; 1e-6, or 1e-3 on a grid, if left out", above=0
+    )
+    points: int | None = option(
+        None, "of each real state's grid; refined until tol is met if left out", least=3
+    )
     threads: int | None = option(None, "how many threads; one for each core if left out", least=1)
 
 
-def _fit(model: Model) -> object:
-    from ocdsl.methods.discrete.induction import fit
+def on_grid(model: Model) -> bool:
+    """Whether a discrete-time problem has anything that takes real values."""
+    laws = [*(noise.law for noise in model.noises), *(state.start for state in model.states)]
+    return model.time.discrete and (
+        any(quantity.set.real for quantity in (*model.states, *model.controls))
+        or any(isinstance(law, Distribution) and law.name in ("normal", "uniform", "beta") for law in laws)
+    )
 
-    return fit(model)
+
+def _backwards(model: Model) -> Any:
+    """The module that does the induction."""
+    name = "belief" if model.unknowns else "discrete.gridded" if on_grid(model) else "discrete.induction"
+    return import_module(f"ocdsl.methods.{name}")
+
+
+def _fit(model: Model) -> object:
+    return _backwards(model).fit(model)
 
 
 def _solve(model: Model, options: DpOptions, run: Run) -> Solution:
-    from ocdsl.methods.discrete.induction import solve
-
-    return solve(model, options, run)
+    return cast("Solution", _backwards(model).solve(model, options, run))
 
 
 DP = Method("dp", "discrete time with a finite horizon, by backward induction", DpOptions, _fit, _solve)
 
 
 @dataclass(frozen=True)
-class IterationOptions:
-    tol: float | None = option(
-        None, "the bound to reach, relative to the objective; 1e-6 if left out", above=0
-    )
+class IterationOptions(DpOptions):
     iterations: int | None = option(None, "the most iterations", least=1)
-    threads: int | None = option(
-        None, "how many threads build the model; one for each core if left out", least=1
-    )
 
 
 def _fit_steady(model: Model) -> object:
+    if on_grid(model):
+        from ocdsl.methods.discrete.gridded import fit_endless
+
+        return fit_endless(model)
     from ocdsl.methods.discrete.stage import steady
 
     return steady(model)
 
 
 def _iterate(model: Model, options: IterationOptions, run: Run, *, evaluates: bool) -> Solution:
+    if on_grid(model):
+        from ocdsl.methods.discrete.gridded import solve_endless
+
+        return solve_endless(model, options, run, evaluates=evaluates)
     from ocdsl.methods.discrete.iteration import solve
 
     return solve(model, options, run, evaluates=evaluates)
@@ -58,7 +78,7 @@ def _iterate(model: Model, options: IterationOptions, run: Run, *, evaluates: bo
 
 POLICY_ITERATION = Method(
     "policy_iteration",
-    "finite problems with no end of time",
+    "discrete time with no end",
     IterationOptions,
     _fit_steady,
     partial(_iterate, evaluates=True),
@@ -69,3 +89,18 @@ VALUE_ITERATION = replace(
     summary="the same, by sweeps",
     solve=partial(_iterate, evaluates=False),
 )
+
+
+def _fit_kl(model: Model) -> object:
+    from ocdsl.methods.discrete.kl.choice import choice
+
+    return choice(model)
+
+
+def _solve_kl(model: Model, options: IterationOptions, run: Run) -> Solution:
+    from ocdsl.methods.discrete.kl.solve import solve
+
+    return solve(model, options, run)
+
+
+KL = Method("kl", "choosing the law of a noise, at a price", IterationOptions, _fit_kl, _solve_kl)

@@ -1,6 +1,6 @@
 """A policy on a finite problem as a Solution: its tables, and the law of its paths."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from ocdsl.methods.discrete.stage import Stage
 from ocdsl.methods.discrete.tabulation import Tabulator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, size, unflatten
-from ocdsl.model.graph import NAN, ZERO, apply, where
+from ocdsl.model.graph import NAN, ZERO, apply, indices, tabulate, where
 from ocdsl.results.formulas import Formula, as_params
 from ocdsl.results.solution import Solution, SolveError
 
@@ -70,8 +70,8 @@ def solution(tabulator: Tabulator, plan: Plan) -> Solution:
         notes=()
         if alike
         else ("The start is random, so the control at the start is its mean over the starts.",),
-        feedback=_function(stage, plan.controls, controls=True),
-        cost_to_go=_function(stage, plan.values, controls=False),
+        feedback=_policy(stage, plan.controls),
+        cost_to_go=by_state(stage, plan.values),
     )
 
 
@@ -147,16 +147,26 @@ def _table(stage: Stage, plan: Plan) -> dict[str, Array]:
     return columns | {"(value)": plan.values[step, state], "(ties)": plan.ties[step, state].astype(float)}
 
 
-def _function(stage: Stage, entries: Array | Integers, *, controls: bool) -> Formula:
-    """NaN off the states' sets, and for the control of a state that has none."""
-    model = stage.model
+def by_state(stage: Stage, entries: Array) -> Formula:
+    """A look-up in a table by time and state, which may have one further axis. NaN off the states' sets."""
+    return _looking_up(stage, entries, lambda entry: [entry], scalar=entries.ndim == 2)
+
+
+def _policy(stage: Stage, controls: Integers) -> Formula:
+    def decoded(number: Expr) -> list[Expr]:
+        return [where(apply("le", 0, number), value, NAN) for value in stage.controls.decode(number).values()]
+
+    return _looking_up(stage, controls, decoded, scalar=False)
+
+
+def _looking_up(
+    stage: Stage, entries: Array | Integers, read: Callable[[Expr], list[Expr]], *, scalar: bool
+) -> Formula:
+    model, further = stage.model, indices(entries.shape[2:])
     named, params = as_params("table", entries=np.asarray(entries, float))
     number, inside = stage.states.encode({x: x for x in model.x})
-    entry = looked_up(named["entries"], model.time.symbol - model.time.start, number)
-    outputs = [where(inside, entry, NAN)]
-    if controls:
-        known = apply("and", inside, apply("le", 0, entry))
-        outputs = [where(known, value, NAN) for value in stage.controls.decode(entry).values()]
-    return Formula.of(
-        outputs, model.time.symbol, model.x, {**model.param_values, **params}, scalar=not controls
+    entry = looked_up(
+        named["entries"], model.time.symbol - model.time.start, number, *(k - 1 for k in further)
     )
+    outputs = [where(inside, value, NAN) for value in read(tabulate(further, entry))]
+    return Formula.of(outputs, model.time.symbol, model.x, {**model.param_values, **params}, scalar=scalar)

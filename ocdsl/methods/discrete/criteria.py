@@ -11,8 +11,8 @@ from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.methods.discrete.structure import Graph
 from ocdsl.model.expr import Array
 
-_ROUNDING = 4e-16
-_NEARLY_ONE = 1 - 1e-8  # a discount that keeps a policy's equations regular, whatever its recurrent classes
+ROUNDING = 4e-16
+_PULL = 1e-9
 _CHECKED_EVERY, _STALLS = 8, 1000  # sweeps; solves that gain nothing
 
 
@@ -31,10 +31,16 @@ class Answer:
     error: float
     iterations: int
     relative: Array | None = None  # under an average, the values that tell the controls apart
+    among: Flags | None = None  # and the pairs that keep the best average
 
     def within(self, pairs: Integers) -> "Answer":
         """For the Mdp of which this one had only these pairs."""
         return replace(self, policy=np.append(pairs, -1)[self.policy])
+
+    def pair_values(self, mdp: Mdp, discount: float) -> Array:
+        """Those that tell a state's pairs apart."""
+        found = mdp.pair_values(self.values if self.relative is None else self.relative, discount)
+        return found if self.among is None else np.where(self.among, found, np.inf)
 
 
 def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:
@@ -55,7 +61,7 @@ def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:
             end(change, initial=0) if stops or not len(change) else end(change) for end in (np.min, np.max)
         )
         values = after + alive * (not stops) * discount / (1 - discount) * (low + high) / 2
-        noise = 4 * _ROUNDING * abs(values).max(initial=0) / (1 - discount)
+        noise = 4 * ROUNDING * abs(values).max(initial=0) / (1 - discount)
         error = discount / (1 - discount) * (max(high, -low) if stops else (high - low) / 2) + noise
         if error <= max(how.goal(np.where(alive, values, np.inf)), 3 * noise) or least.stalls(error, how):
             break
@@ -67,13 +73,18 @@ def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:
 
 def total(mdp: Mdp, how: Iteration) -> Answer:
     """A path that can go on for ever at no cost may do so; one that goes on at any other cost never pays."""
-    idle = np.flatnonzero(Graph(mdp).lasting((mdp.cost == 0) & ~mdp.stops))
+    longer, origin = with_rests(mdp, mdp)
+    return until_stopped(longer, how).within(origin)
+
+
+def with_rests(mdp: Mdp, like: Mdp) -> tuple[Mdp, Integers]:
+    """With a free stop wherever `like`, which has the same pairs, can go on for ever at no cost."""
+    idle = np.flatnonzero(Graph(like).lasting((like.cost == 0) & ~like.stops))
     idle = idle[np.unique(mdp.state[idle], return_index=True)[1]]
-    longer, origin = mdp.with_stops(mdp.state[idle], np.zeros(len(idle)), idle)
-    return _until_stopped(longer, how).within(origin)
+    return mdp.with_stops(mdp.state[idle], np.zeros(len(idle)), idle)
 
 
-def _until_stopped(whole: Mdp, how: Iteration) -> Answer:
+def until_stopped(whole: Mdp, how: Iteration) -> Answer:
     """The best policy that surely stops. An error in one step counts as often as paths take steps."""
     pairs = np.flatnonzero(Graph(whole).stopping())
     mdp = whole.only(pairs)
@@ -86,7 +97,7 @@ def _until_stopped(whole: Mdp, how: Iteration) -> Answer:
         for _ in range(2):
             values = values + solve(np.where(alive, mdp.chosen(policy, values, 1) - values, 0), 1e-7)
         unsolved = abs(np.where(alive, mdp.chosen(policy, values, 1) - values, 0)).max(initial=0)
-        noise = unsolved + 4 * _ROUNDING * abs(values).max(initial=0)
+        noise = unsolved + 4 * ROUNDING * abs(values).max(initial=0)
         gain = (values - backed_up(mdp, 1, values, policy, 16 * noise)).max(initial=0)
         settled = np.array_equal(policy, safe)
         # Steps that all cost something are limited in number. Others give a bound only once nothing improves.
@@ -120,50 +131,90 @@ def _gains(mdp: Mdp, pairs: Integers, how: Iteration) -> bool:
 def _without_loops(mdp: Mdp, graph: Graph, looping: Flags, how: Iteration) -> Answer:
     lost = graph.towards(looping[mdp.state], np.ones(len(mdp.cost), bool)) >= 0
     pairs = np.flatnonzero(~lost[mdp.state])
-    rest = _until_stopped(mdp.only(pairs), how).within(pairs)
+    rest = until_stopped(mdp.only(pairs), how).within(pairs)
     return replace(rest, values=np.where(lost, -np.inf, rest.values))
 
 
-def average(mdp: Mdp, how: Iteration) -> Answer:
-    """Each end component has one best average, between the least and the most that a backup adds in it.
+def average(
+    mdp: Mdp,
+    how: Iteration,
+    tilted: Callable[[Mdp, Array], Mdp] = lambda mdp, relative: mdp,
+    stopped: Callable[[Mdp, Iteration], Answer] = until_stopped,
+) -> Answer:
+    """Each end component has one best average. Which to end in is then a problem of stopping (Ashok,
+    Chatterjee, Daca, Křetínský and Meggendorfer 2017), and so is the cheapest way there.
 
-    Which to end in is then a problem of stopping (Ashok, Chatterjee, Daca, Křetínský and Meggendorfer 2017).
+    KL control gives the last two arguments.
     """
     inner, labels = Graph(mdp).end_components()
-    pairs, members = np.flatnonzero(inner), np.unique(mdp.state[inner])
-    closed, group = mdp.only(pairs), np.unique(labels[members], return_inverse=True)[1]
-    order = members[np.argsort(group, kind="stable")]
-    edges = np.flatnonzero(np.diff(np.sort(group), prepend=-1))
-    relative, policy, gains, least = (
-        np.zeros(mdp.size),
-        np.full(mdp.size, -1, np.int64),
-        np.full(mdp.size, np.inf),
-        _Record(),
-    )
-    if not len(members):
-        return Answer(gains, policy, 0, 0)
-    for count in range(1, how.most + 1):
-        how.report(count)
-        noise = 4 * _ROUNDING * (abs(relative).max() + abs(closed.cost).max())
-        change = backed_up(closed, 1, relative, policy, noise) - relative
-        low, high = (end.reduceat(change[order], edges) for end in (np.minimum, np.maximum))
-        gains[members], error = (low + high)[group] / 2, float((high - low).max() / 2 + noise)
+    pairs, parts = np.flatnonzero(inner), _Components(np.unique(mdp.state[inner]), labels)
+    own, members = _recurrent(mdp.only(pairs), parts, how, tilted).within(pairs), parts.members
+    assert own.relative is not None
+    if not len(members) or (len(members) == mdp.size and parts.count == 1):
+        return replace(own, among=inner)
+    exactly = replace(how, evaluates=True, goal=lambda values: 0)
+    free = replace(mdp, cost=0 * mdp.cost).with_stops(members, own.values[members], own.policy[members])[0]
+    best = until_stopped(free, exactly)
+    gains, stays = best.values, np.zeros(mdp.size, bool)
+    room = 2 * best.error + 16 * ROUNDING * abs(gains[gains < np.inf]).max()
+    stays[members] = parts.reduced(np.minimum, own.values - np.nan_to_num(gains))[parts.part] <= room
+    ahead = replace(mdp, cost=0 * mdp.cost).pair_values(gains)
+    among = np.where(stays[mdp.state], inner, (ahead < np.inf) & (ahead <= gains[mdp.state] + room))
+    ends = np.flatnonzero(stays)
+    kept = np.union1d(np.flatnonzero(among & ~stays[mdp.state]), own.policy[ends])
+    way = mdp.only(kept)
+    way = replace(way, cost=way.cost - gains[way.state]).stopping_at(stays, own.relative)
+    found = stopped(way, exactly).within(kept)
+    return Answer(gains, found.policy, own.error + best.error, own.iterations, found.values, among)
+
+
+class _Components:
+    def __init__(self, members: Integers, labels: Integers) -> None:
+        self.members, self.part = members, np.unique(labels[members], return_inverse=True)[1]
+        self._order = members[np.argsort(self.part, kind="stable")]
+        self._edges = np.flatnonzero(np.diff(np.sort(self.part), prepend=-1))
+        self.count = len(self._edges)
+
+    def reduced(self, operation: np.ufunc, values: Array) -> Array:
+        return operation.reduceat(values[self._order], self._edges)
+
+    def anchor(self, values: Array) -> None:
+        """Makes them 0 at the first state of each."""
+        values[self.members] -= values[self._order[self._edges]][self.part]
+
+
+def _recurrent(
+    closed: Mdp, parts: _Components, how: Iteration, tilted: Callable[[Mdp, Array], Mdp]
+) -> Answer:
+    """A component's best average is between the least and the most that a backup adds in it."""
+    relative, gains = np.zeros(closed.size), np.full(closed.size, np.inf)
+    policy, least, error, count = np.full(closed.size, -1, np.int64), _Record(), 0.0, 0
+    dearest, centre = abs(closed.cost).max(initial=0), np.zeros(closed.size)
+    while parts.count and count < how.most:
+        how.report(count := count + 1)
+        mdp, noise = tilted(closed, relative), 4 * ROUNDING * (abs(relative).max() + dearest)
+        change = backed_up(mdp, 1, relative, policy, noise) - relative
+        low, high = parts.reduced(np.minimum, change), parts.reduced(np.maximum, change)
+        gains[parts.members], error = (low + high)[parts.part] / 2, float((high - low).max() / 2 + noise)
         if error <= max(how.goal(gains) / 2, 4 * noise) or least.stalls(error, how):
             break
-        # Half a step is a chain that may stay where it is, which has no period.
-        change[members] -= change[order[edges]][group]
-        relative += solver(closed, _NEARLY_ONE, policy)(change, 1e-6) if how.evaluates else change / 2
-        relative[members] -= relative[order[edges]][group]
-    staying = Answer(gains, policy, error, count, relative).within(pairs)
-    if len(members) == mdp.size and len(edges) == 1:
-        return staying
-    free, origin = replace(mdp, cost=0 * mdp.cost).with_stops(
-        members, gains[members], staying.policy[members]
-    )
-    found = _until_stopped(free, replace(how, evaluates=True)).within(origin)
-    stays = abs(found.values - np.where(gains < np.inf, gains, np.nan)) <= found.error
-    stays[members] = np.logical_and.reduceat(stays[order], edges)[group]
-    return Answer(found.values, np.where(stays, staying.policy, found.policy), error + found.error, count)
+        parts.anchor(change)
+        if how.evaluates:
+            # A slight pull towards a centre makes this a discounted problem, on which policy iteration cannot
+            # cycle, whatever the recurrent classes. The centre moves once that problem is solved.
+            residual = change - _PULL * (relative - centre)
+            if (
+                error > 1e4 * dearest
+            ):  # the last policy had two classes, and its values would swamp the next's
+                relative, residual = centre.copy(), mdp.chosen(policy, centre, 1) - centre
+                parts.anchor(residual)
+            elif abs(residual).max() < abs(change).max() / 10:
+                centre, residual = relative.copy(), change
+            relative += solver(mdp, 1 / (1 + _PULL), policy)(residual / (1 + _PULL), 1e-6)
+        else:
+            relative += change / 2  # a chain that may stay where it is has no period
+        parts.anchor(relative)
+    return Answer(gains, policy, error, count, relative)
 
 
 class _Record:

@@ -1,7 +1,5 @@
 """`dp` on finite states, controls and noises: Bellman's recursion, exactly."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, features
@@ -11,7 +9,7 @@ from ocdsl.methods.discrete.stage import Stage, stage
 from ocdsl.methods.discrete.tabulation import Tabulator
 from ocdsl.methods.method import Run
 from ocdsl.model.errors import ProblemError
-from ocdsl.model.expr import Array, Expr
+from ocdsl.model.expr import Array
 from ocdsl.model.graph import ZERO, apply
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
@@ -40,37 +38,33 @@ def solve(model: Model, options: DpOptions, run: Run) -> Solution:
     tabulator = Tabulator(built, options.threads, run, 1 if steady else steps)
     values = np.empty((steps + 1, built.states.size))
     controls, ties = (np.full((max(steps, 1), built.states.size), -1, np.int32) for _ in range(2))
-    ends = apply("add", built.entry, built.required.terminal, *(term.terminal for term in built.terms))
-    values[steps], reach, tied = _due(built, last, ends), 0.0, np.zeros(0, int)
+    values[steps], reach, tied = due(built, last), 0.0, np.zeros(0, int)
     mdp = once = tabulator.mdp(first) if steady and steps else None
     for step in reversed(range(steps)):
         run.progress("going backwards", steps - step, steps)
-        mdp = (
-            replace(once, cost=once.cost * (built.discount or 1) ** step)
-            if once
-            else tabulator.mdp(first + step)
-        )
+        mdp = once.scaled((built.discount or 1) ** step) if once else tabulator.mdp(first + step)
         pair_values = mdp.pair_values(values[step + 1])
         least = mdp.least(pair_values)[0]
         best = mdp.tied(pair_values, least)
         pairs, ties[step] = mdp.first_of(best), np.bincount(mdp.state[best], minlength=mdp.size)
-        values[step], controls[step] = least + _due(built, first + step, ZERO), mdp.controls(pairs)
+        values[step], controls[step] = least + due(built, first + step), mdp.controls(pairs)
         reach += float(abs(values[step][np.isfinite(values[step])]).max(initial=0))
     if mdp and len(states := best_start(built, values[0])[0]) == 1:
         tied = mdp.control[best & (mdp.state == states[0])]
     money = built.money(first + np.arange(steps + 1.0))[:, None]
-    # Counts' chances have a relative error of 1e-12, and each step rounds.
-    error = reach * (1e-11 if any(n.law.name in ("poisson", "binomial") for n in model.noises) else 1e-15)
+    error = reach * built.rounding
     figures = {"ties": [built.controls.shown(control) for control in tied]} if len(tied) > 1 else {}
     return solution(tabulator, Plan(controls, values / money, ties, values[0], error, diagnostics=figures))
 
 
-def _due(built: Stage, time: int, more: Expr) -> Array:
+def due(built: Stage, time: int) -> Array:
     """What each state is charged for being there at this time."""
     model = built.model
     charges = [built.required.waypoints, *(term.waypoints for term in built.terms)]
-    due = [charge for each in charges for when, charge in each.items() if model.value(when) == time]
-    costs = built.at_states(apply("add", more, *due), time)
+    now = [charge for each in charges for when, charge in each.items() if model.value(when) == time]
+    if time == model.value(model.time.end):
+        now += [built.entry, built.required.terminal, *(term.terminal for term in built.terms)]
+    costs = built.at_states(apply("add", ZERO, *now), time)
     forbidden = (
         built.at_states(built.entry, time) > 0 if np.isnan(costs).any() else np.zeros(len(costs), bool)
     )

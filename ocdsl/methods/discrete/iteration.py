@@ -1,7 +1,6 @@
 """`value_iteration` and `policy_iteration`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from ocdsl.derive.structure import Feature, features
 from ocdsl.methods.discrete import IterationOptions, criteria
 from ocdsl.methods.discrete.answer import Plan, best_start, solution
 from ocdsl.methods.discrete.criteria import Answer, Iteration
-from ocdsl.methods.discrete.mdp import Mdp
+from ocdsl.methods.discrete.mdp import Integers, Mdp, firsts
 from ocdsl.methods.discrete.stage import Stage, steady
 from ocdsl.methods.discrete.tabulation import Tabulator
 from ocdsl.methods.method import Run
@@ -19,6 +18,8 @@ from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
 _WORK, _SWEEP_WORK, _MOST_POLICIES = 3e10, 30_000, 5000  # the first two in entries
+_NEGLIGIBLE = 1e-30  # a chance; KL control has them down to underflow
+_EXACTLY = Iteration(True, lambda values: 0, _MOST_POLICIES, lambda count: None)
 
 
 def criterion(built: Stage) -> Callable[[Mdp, Iteration], Answer]:
@@ -32,48 +33,52 @@ def criterion(built: Stage) -> Callable[[Mdp, Iteration], Answer]:
 def solve(model: Model, options: IterationOptions, run: Run, *, evaluates: bool) -> Solution:
     built, first = steady(model), float(model.value(model.time.start))
     tabulator = Tabulator(built, options.threads, run)
-    mdp, tol = tabulator.mdp(first), options.tol or 1e-6
+    mdp = tabulator.mdp(first)
+    how = iteration(built, mdp, options, run, evaluates=evaluates)
+    found = criterion(built)(mdp, how)
+    if criterion(built) is criteria.total:
+        refuse_endless_cost(built, mdp, found)
+    pair_values = found.pair_values(mdp, built.discount or 1)
+    tied = mdp.tied(pair_values, mdp.least(pair_values)[0], 2 * found.error)
+    ties = np.maximum(np.bincount(mdp.state[tied], minlength=mdp.size), found.policy >= 0)
+    starts, controls = best_start(built, found.values)[0], mdp.controls(found.policy)
+    names = [built.controls.shown(c) for c in mdp.control[tied & (mdp.state == starts[0])][:100] if c >= 0]
+    figures = {"transitions": len(mdp.next), "iterations": found.iterations}
+    plan = Plan(
+        controls=controls[None],
+        values=found.values[None] / built.money(first),
+        ties=ties[None],
+        objectives=found.values,
+        error=found.error,
+        terms=term_values(tabulator, controls, found.values),
+        diagnostics=figures | ({"ties": names} if len(names) > 1 and len(starts) == 1 else {}),
+    )
+    return checked(solution(tabulator, plan), found, how)
+
+
+def iteration(built: Stage, mdp: Mdp, options: IterationOptions, run: Run, *, evaluates: bool) -> Iteration:
     numbers, dearest = built.starts[:, 0].astype(int).ravel(), abs(mdp.cost).max(initial=0)
 
     def goal(values: Array) -> float:
         """An objective near zero is measured against the other values, and against the costs."""
         sizes = [abs(v[np.isfinite(v)]).max(initial=0) for v in (values[numbers], values)]
-        return float(tol * max(sizes[0], 1e-4 * sizes[1], 1e-7 * dearest))
+        return float((options.tol or 1e-6) * max(sizes[0], 1e-4 * sizes[1], 1e-7 * dearest))
 
     most = options.iterations or (_MOST_POLICIES if evaluates else int(_WORK / (len(mdp.next) + _SWEEP_WORK)))
-    how = Iteration(evaluates, goal, most, lambda count: run.progress("iterating", count, None))
-    found = criterion(built)(mdp, how)
-    _refuse_endless_cost(built, mdp, found)
-    ahead = found.values if found.relative is None else found.relative
-    pair_values = mdp.pair_values(ahead, built.discount or 1)
-    tied = mdp.tied(pair_values, mdp.least(pair_values)[0], 2 * found.error)
-    tied &= Feature.AVERAGE not in features(model) or found.relative is not None
-    ties = np.maximum(np.bincount(mdp.state[tied], minlength=mdp.size), found.policy >= 0)
-    starts = best_start(built, found.values)[0]
-    names = [built.controls.shown(c) for c in mdp.control[tied & (mdp.state == starts[0])][:100] if c >= 0]
-    figures = {"transitions": len(mdp.next), "iterations": found.iterations}
-    plan = Plan(
-        controls=mdp.controls(found.policy)[None],
-        values=found.values[None] / built.money(first),
-        ties=ties[None],
-        objectives=found.values,
-        error=found.error,
-        terms=_terms(tabulator, mdp, found, replace(how, evaluates=True, most=_MOST_POLICIES)),
-        diagnostics=figures | ({"ties": names} if len(names) > 1 and len(starts) == 1 else {}),
-    )
-    answer = solution(tabulator, plan)
-    if not found.error <= max(goal(found.values), 1e-9 * abs(answer.objective)):
+    return Iteration(evaluates, goal, most, lambda count: run.progress("iterating", count, None))
+
+
+def checked(answer: Solution, found: Answer, how: Iteration) -> Solution:
+    if not found.error <= max(goal := how.goal(found.values), 1e-9 * abs(answer.objective)):
         message = f"after {found.iterations:,} iterations the error may be {found.error:.2g}"
-        raise SolveError(
-            "not converged", f"{message}, but tol = {tol:g} asks for {goal(found.values):.2g}", answer
-        )
+        raise SolveError("not converged", f"{message}, but tol asks for {goal:.2g}", answer)
     return answer
 
 
-def _refuse_endless_cost(built: Stage, mdp: Mdp, found: Answer) -> None:
+def refuse_endless_cost(built: Stage, mdp: Mdp, found: Answer) -> None:
     """Undiscounted, a start from which no path ends has an infinite total, of one sign or the other."""
-    if criterion(built) is criteria.total and best_start(built, found.values)[2] == np.inf:
-        rates = criteria.average(mdp, Iteration(True, lambda values: 0, _MOST_POLICIES, lambda count: None))
+    if best_start(built, found.values)[2] == np.inf:
+        rates = criteria.average(mdp, _EXACTLY)
         if (rate := best_start(built, rates.values)[2]) < np.inf:
             status = "unbounded" if rate < -rates.error else "infinite"
             raise SolveError(
@@ -81,16 +86,21 @@ def _refuse_endless_cost(built: Stage, mdp: Mdp, found: Answer) -> None:
             )
 
 
-def _terms(tabulator: Tabulator, mdp: Mdp, found: Answer, how: Iteration) -> Array:
-    """Each term's value under the policy."""
-    built, pairs = tabulator.stage, found.policy[found.policy >= 0]
+def term_values(tabulator: Tabulator, controls: Integers, values: Array) -> Array:
+    """Of each term at each state, under a policy that has these values in all."""
+    built, states = tabulator.stage, np.flatnonzero(np.isfinite(values))
     moving = [k for k, t in enumerate(built.terms) if {t.running, t.average, t.terminal} != {ZERO}]
-    terms = np.zeros((len(built.terms), mdp.size))
+    terms = np.zeros((len(built.terms), len(values)))
     if moving[1:]:
-        numbers = mdp.state[pairs] * np.int64(built.controls.size) + mdp.control[pairs].clip(0)
-        costs = tabulator.rows(numbers, float(built.model.value(built.model.time.start))).costs
+        pairs = states * built.controls.size + controls[states].clip(0)
+        rows = tabulator.rows(pairs, float(built.model.value(built.model.time.start)))
+        some = rows.chance > _NEGLIGIBLE
+        begin, later, chance = np.append(0, some.sum(axis=1).cumsum()), rows.next[some], rows.chance[some]
         for k in moving[1:]:
-            terms[k] = criterion(built)(replace(mdp.only(pairs), cost=costs[:, k].copy()), how).values
+            chain = Mdp(
+                firsts(states, len(values)), controls[states], rows.costs[:, k].copy(), begin, later, chance
+            )
+            terms[k] = criterion(built)(chain, _EXACTLY).values
     with np.errstate(invalid="ignore"):
-        terms[moving[:1]] = found.values - terms.sum(axis=0)
+        terms[moving[:1]] = values - terms.sum(axis=0)
     return terms

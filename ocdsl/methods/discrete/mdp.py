@@ -1,6 +1,6 @@
 """A Markov decision process as sparse arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -91,6 +91,9 @@ class Mdp:
         entries = np.repeat(self.begin[pairs] - begin[:-1], counts) + np.arange(begin[-1])
         return begin, self.next[entries], self.chance[entries]
 
+    def scaled(self, factor: float) -> "Mdp":
+        return self if factor == 1 else replace(self, cost=factor * self.cost)
+
     def only(self, pairs: Integers) -> "Mdp":
         """With just these pairs, which are in order."""
         if len(pairs) == len(self.cost):
@@ -112,6 +115,14 @@ class Mdp:
             self.chance,
         )
         return longer, origin
+
+    def stopping_at(self, states: NDArray[np.bool_], costs: Array) -> "Mdp":
+        """With every pair of these states a stop, at the state's cost."""
+        ends = states[self.state]
+        begin, later, chance = self.rows(np.where(ends, -1, np.arange(len(ends))))
+        return Mdp(
+            self.first, self.control, np.where(ends, costs[self.state], self.cost), begin, later, chance
+        )
 
 
 def firsts(owners: Integers, size: int) -> Integers:

@@ -1,6 +1,7 @@
 """One step of a finite problem, as expressions of a pair's number and an outcome's. All of it is graph."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -17,7 +18,7 @@ from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import unflatten
 from ocdsl.model.functionals import Cost, discounted, functionals, split
 from ocdsl.model.graph import INF, ONE, ZERO, apply, combine, substitute, substitute_all, symbol, where
-from ocdsl.model.model import Distribution, Model
+from ocdsl.model.model import Distribution, Model, Random
 
 PAIR, OUTCOME = symbol("pair number", "auxiliary"), symbol("outcome number", "auxiliary")
 MOST_STATES, _MOST_PAIRS, _MOST_WORK = 2 * 10**8, 2 * 10**9, 2 * 10**10  # the last in pairs × outcomes
@@ -105,6 +106,11 @@ class Stage:
         ]
         return None if any(time in e.symbols for e in parts) else math.exp(-float(model.value(rate)))
 
+    @property
+    def rounding(self) -> float:
+        """The relative error of one step. The chances of counts come from their logarithms."""
+        return 1e-11 if any(n.law.name in ("poisson", "binomial") for n in self.model.noises) else 1e-15
+
     def money(self, time: Array | float) -> Array:
         """What a cost at this time is discounted by, in the objective."""
         found = discounted(self.model, apply("add", ZERO, *self.charges))
@@ -165,7 +171,7 @@ def stage(model: Model, *also: Feature) -> Stage:
         need = max(states.size / 2e7, pairs / 5e7)
         reason = f"{states.size:.3g} states with {controls.size:.3g} controls need at least {need:.3g} GB"
         raise Unfit((model.states or model.controls)[0].span, reason)
-    outcomes = Outcomes({n.symbol: n.law for n in model.noises}, lambda e: _greatest(model, e))
+    outcomes = outcomes_of(model, model.noises)
     if pairs * outcomes.size > _MOST_WORK:
         reason = f"{pairs:.3g} pairs of a state and a control have {outcomes.size:.3g} outcomes each"
         raise Unfit(model.noises[0].span, reason)
@@ -191,6 +197,10 @@ def steady(model: Model, *also: Feature) -> Stage:
     ):
         raise Unfit(found[Feature.AVERAGE][0], "an average stands beside a total, a discount or a stop")
     return built
+
+
+def outcomes_of(model: Model, noises: Sequence[Random]) -> Outcomes:
+    return Outcomes({noise.symbol: noise.law for noise in noises}, lambda e: _greatest(model, e))
 
 
 def _refuse_the_whole_path(model: Model) -> None:

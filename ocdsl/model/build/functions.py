@@ -9,6 +9,7 @@ from ocdsl.model import arrays, lookup
 from ocdsl.model.build.constants import checked, whole_number
 from ocdsl.model.build.context import (
     Context,
+    Extent,
     Mistake,
     NeedsConstant,
     Scope,
@@ -179,6 +180,9 @@ def _next(call: Call) -> Expr:
         for s in value.symbols
         if s.mentions("state", "time")
     }
+    # The next value of a whole number is one too, though a step that is not allowed can leave its set.
+    for state in later.keys() & call.context.extents.keys():
+        call.context.extents[following(state)] = Extent(-np.inf, np.inf)
     return substitute(value, later)
 
 
