@@ -159,11 +159,13 @@ def _move(pair: Records, target: float, rule: Rule, clock: Records) -> None:
 
 @_compiled
 def _returns(outcomes: Records, mind: Mind, ahead: float, rule: Rule, clock: Records) -> None:
-    """Every visit counts. An episode that was cut off ends on the estimate `ahead`."""
+    """A pair learns from its first visit. An episode that was cut off ends on the estimate `ahead`."""
     for step in range(clock.age - 1, -1, -1):
         outcome = outcomes[mind.listed[step]]
         ahead = outcome.cost + rule.discount * ahead
-        _move(mind.pairs[outcome.pair], ahead, rule, clock)
+        mind.pairs[outcome.pair].visits -= 1
+        if not mind.pairs[outcome.pair].visits:
+            _move(mind.pairs[outcome.pair], ahead, rule, clock)
 
 
 @_compiled
@@ -339,6 +341,7 @@ def _learn(world: Simulator, mind: Mind, rule: Rule, last_step: int, last_episod
                 )
             else:
                 mind.listed[clock.age - 1] = seen
+                pairs[taken].visits += 1
                 if over or clock.steps == rule.steps:
                     _returns(world.outcomes, mind, ahead, rule, clock)
         if over:

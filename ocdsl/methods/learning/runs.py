@@ -1,5 +1,6 @@
 """Independent runs of a learner, on threads. Each depends on the seed and its own number alone."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from threading import Event
@@ -23,7 +24,7 @@ _SLICE = 2**22  # backups between two looks at whether to stop
 class Learned:
     """What one run has to show."""
 
-    policies: list[Integers]  # at each checkpoint
+    policies: Sequence[Integers]  # at each checkpoint
     clocks: Records  # likewise
     estimates: Array  # by state, at the end
     bins: Records
@@ -82,8 +83,8 @@ class Trainer:
         """The cost if every step were as good as the best, and so were the last."""
         world, outcomes = self._world, self._simulator.outcomes
         ends = outcomes["next"] == world.mdp.size
-        steps = world.mdp.size if world.stage.model.endless else len(world.times)
-        steps = 1 / (1 - rule.discount) if rule.discount < 1 else steps
+        most = world.mdp.size if world.stage.model.endless else len(world.times)
+        steps = 1 / (1 - rule.discount) if rule.discount < 1 else most
         return float(steps * outcomes["cost"][~ends].min(initial=0) + outcomes["cost"][ends].min(initial=0))
 
 

@@ -62,16 +62,20 @@ def _rule(name: str, world: World, options: LearningOptions) -> Rule:
     if options.discount and world.averages:
         raise ProblemError("an average is learned with no discount; leave the option 'discount' out")
     horizon, length = _horizon(world, discount), options.length or _length(world, discount, exploring)
+    certain, returns = np.diff(mdp.begin).max() <= 1, kind == rules.MONTE_CARLO
     # Returns do not lean on other estimates, so only a changing policy is a reason to forget them.
-    memory = horizon if kind != rules.MONTE_CARLO else 3 if has_choice(world) else 1
-    certain = np.diff(mdp.begin).max() <= 1
-    epsilon = 0.3 if exploring else 0 if exploration == "optimistic" and certain else 0.1
+    memory = horizon if certain or not returns else 3 if has_choice(world) else 1
+    epsilon = {
+        "exploring_starts": 0 if returns else 0.3,
+        "optimistic": 0 if certain else 0.1,
+        "epsilon_greedy": 0.1,
+    }[exploration]
     return Rule(
         kind=kind,
         steps=options.steps or UNLIMITED,
         episodes=options.episodes or 0,
         length=length,
-        exploring=exploring * (length if kind == rules.MONTE_CARLO else min(length, _BRIEF)),
+        exploring=exploring * min(length, math.ceil(2 * horizon) if returns else _BRIEF),
         planning=given.get("planning", 0),
         discount=float(discount),
         true_discount=world.discount,

@@ -12,7 +12,7 @@ from ocdsl.methods.learning import LearningOptions, settings
 from ocdsl.methods.learning.judge import Judge
 from ocdsl.methods.learning.rules import Rule
 from ocdsl.methods.learning.runs import Learned, Trainer, bins, marks
-from ocdsl.methods.learning.world import World, fit
+from ocdsl.methods.learning.world import World, fit, times_of
 from ocdsl.methods.method import Method, Run
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
@@ -25,7 +25,8 @@ _MOST_KEPT = 10**8  # entries of all the policies
 
 def solve(name: str, model: Model, options: LearningOptions, run: Run) -> Solution:
     settings.check(options)
-    tabulator = Tabulator(fit(model), options.threads, run)
+    built = fit(model)
+    tabulator = Tabulator(built, options.threads, run, 1 if built.discount else len(times_of(model)))
     world = World.of(tabulator)
     if world.mdp.cost.min(initial=0) == -np.inf:
         raise SolveError("unbounded", "some step has an infinite gain, which cannot be learned")
@@ -45,7 +46,7 @@ def solve(name: str, model: Model, options: LearningOptions, run: Run) -> Soluti
         best, optimal = min(range(len(runs)), key=gaps.__getitem__), sum(gap == 0 for gap, _ in gaps)
         # States that the best path avoids get one more attempt.
         settled = settled + 1 if 2 * optimal > len(runs) else 0
-        if settled > (gaps[best][1] > 0):
+        if settled >= (2 if gaps[best][1] else 1):
             break
     chosen = runs[best]
     if judge.objective(judge(chosen.policies[-1]).values) == np.inf:

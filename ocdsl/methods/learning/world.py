@@ -26,7 +26,7 @@ def fit(model: Model, *, averages: bool = True) -> Stage:
     (steady if model.endless else induction.fit)(model)
     if not averages and (found := features(model).get(Feature.AVERAGE)):
         raise Unfit(found[0], "it learns totals, and this is an average")
-    entries = built.states.size * built.controls.size * built.outcomes.size * len(_times(model))
+    entries = built.states.size * built.controls.size * built.outcomes.size * len(times_of(model))
     if entries > _MOST_ENTRIES:
         reason = f"its simulator would have {entries:.3g} transitions, and {_MOST_ENTRIES:.0e} is the most"
         raise Unfit((model.states or model.controls or [model.time])[0].span, reason)
@@ -43,18 +43,18 @@ class World:
 
     @classmethod
     def of(cls, tabulator: Tabulator) -> "World":
-        built, times = tabulator.stage, _times(tabulator.stage.model)
+        built, times = tabulator.stage, times_of(tabulator.stage.model)
         layers = [_layer(tabulator, times[0])]
         if built.model.endless:
             return layers[0].only(np.ones(len(layers[0].mdp.cost), bool))
         for step, time in enumerate(times[1:-1], 1):
             same = built.discount
             layers.append(_layer(tabulator, time) if same is None else layers[0].scaled(same**step))
-        return _unrolled(built, layers[: len(times) - 1])
+        return _unrolled(tabulator, layers[: len(times) - 1])
 
     @property
     def times(self) -> range:
-        return _times(self.stage.model)
+        return times_of(self.stage.model)
 
     @cached_property
     def averages(self) -> bool:
@@ -99,7 +99,7 @@ class World:
         return self.only(self.mdp.control == chosen[self.mdp.state])
 
 
-def _times(model: Model) -> range:
+def times_of(model: Model) -> range:
     """With no end, the first stands for all."""
     first = int(model.value(model.time.start))
     return range(first, 1 + (first if model.endless else int(model.value(model.time.end))))
@@ -123,8 +123,9 @@ def _layer(tabulator: Tabulator, time: int) -> World:
     return World(built, replace(mdp, begin=np.append(0, counts.cumsum()), next=later, chance=chance), luck)
 
 
-def _unrolled(built: Stage, layers: list[World]) -> World:
-    size, times = built.states.size, _times(built.model)
+def _unrolled(tabulator: Tabulator, layers: list[World]) -> World:
+    built = tabulator.stage
+    size, times = built.states.size, times_of(built.model)
     ending = Mdp(
         np.arange(size + 1),
         np.full(size, -1, np.int32),
@@ -136,6 +137,7 @@ def _unrolled(built: Stage, layers: list[World]) -> World:
     parts = []
     for step, layer in enumerate([*layers, World(built, ending, np.zeros(0))]):
         mdp = layer.mdp
+        tabulator.progress("building the simulator", step, len(times))
         parts.append(
             (
                 mdp.state + step * size,
