@@ -50,7 +50,7 @@ class World:
         for step, time in enumerate(times[1:-1], 1):
             same = built.discount
             layers.append(_layer(tabulator, time) if same is None else layers[0].scaled(same**step))
-        return _unrolled(tabulator, layers[: len(times) - 1])
+        return _unrolled(tabulator, layers)
 
     @property
     def times(self) -> range:
