@@ -53,6 +53,8 @@ def plain(value: Any) -> Any:
 
 def save(solution: Solution, path: str | PathLike[str]) -> None:
     writer = _WRITERS[destination(path, _WRITERS).suffix.lower()]
+    if Path(path).name.lower().endswith(".table.csv"):
+        writer = _write_by_state
     write_atomically(Path(path), lambda file: writer(solution, file))
 
 
@@ -94,6 +96,15 @@ def _write_csv(solution: Solution, file: IO[bytes]) -> None:
         for name, values in group.items():
             columns |= {pattern.format(label): column for label, column in elements(name, values)}
     write_table(file, [columns, *np.column_stack(list(columns.values())).tolist()])
+
+
+def _write_by_state(solution: Solution, file: IO[bytes]) -> None:
+    if not solution.table:
+        raise ProblemError(
+            "this solution has no table by state; only a finite problem of modest size has one"
+        )
+    columns = dict(part for name, values in solution.table.items() for part in elements(name, values))
+    write_table(file, [columns, *zip(*map(plain, columns.values()), strict=True)])
 
 
 def write_table(file: IO[bytes], lines: Iterable[Iterable[Any]]) -> None:

@@ -55,6 +55,8 @@ def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
         for label, rows in lines.items():
             x = [float(row.params[last]) if scalar else k + 1 for k, row in enumerate(rows)]
             y, error = ([row.figures().get(key, math.nan) for row in rows] for key in (name, "error"))
+            if any(isinstance(value, str) for value in y):  # an enum's labels, which cannot stand beside NaN
+                y = [value if isinstance(value, str) else "" for value in y]
             axes.errorbar(x, y, error if name == "objective" else None, marker="o", markersize=3, label=label)
         axes.set_ylabel(name, parse_math=False)
     if 1 < len(lines) <= _MOST_LABELS:

@@ -39,8 +39,8 @@ class Row:
         content: dict[str, Any] = files.plain(named | found | {"message": self.message})
         return content
 
-    def figures(self) -> dict[str, float]:
-        """By their columns' names."""
+    def figures(self) -> dict[str, Any]:
+        """By their columns' names. An enum's is its label."""
         if (solution := self.solution) is None:
             return {}
         found = {"objective": solution.objective, "error": solution.error}
@@ -53,9 +53,11 @@ class Row:
         return found
 
 
-def scalars(group: Mapping[str, Any]) -> dict[str, float]:
+def scalars(group: Mapping[str, Any]) -> dict[str, Any]:
     parts = (files.elements(name, np.asarray(value)[None]) for name, value in group.items())
-    return {name: float(value[0]) for part in parts for name, value in part}
+    return {
+        name: (str if value.dtype.kind == "U" else float)(value[0]) for part in parts for name, value in part
+    }
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -58,7 +58,7 @@ def describe(solution: Solution) -> str:
         for label, text in rows
         if text
     ]
-    return "\n".join([*lines, "", _table(solution), "", _by_state(solution)]).rstrip()
+    return "\n\n".join(filter(None, ["\n".join(lines), _table(solution), _by_state(solution)])).rstrip()
 
 
 def measured(value: ArrayLike, error: ArrayLike, with_error: bool = True) -> str:
@@ -95,9 +95,11 @@ def _table(solution: Solution) -> str:
     t = solution.t
     if not len(t) or not solution.trajectory:
         return ""
-    groups = [
-        [n for n in solution.trajectory if (n in solution.states) == wanted] for wanted in (True, False)
-    ]
+    # The mean of an enum's numbers says nothing.
+    known = [name for name in solution.trajectory if not (solution.sd and name in solution.labels)]
+    if not known:
+        return ""
+    groups = [[name for name in known if (name in solution.states) == wanted] for wanted in (True, False)]
     states, controls = (
         list(itertools.islice((e for n in names for e in elements(n, solution.trajectory[n])), _COLUMNS))
         for names in groups
@@ -145,7 +147,11 @@ def _by_state(solution: Solution) -> str:
     ]
     widths = [max(9, *map(len, column)) + 2 for column in cells]
     lines = ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)]
-    more = f"\n  and {len(rows) - _STATES:,} more states; --json has them all" if len(rows) > _STATES else ""
+    more = (
+        f"\n  and {len(rows) - _STATES:,} more states; --out NAME.table.csv writes them all"
+        if len(rows) > _STATES
+        else ""
+    )
     return "\n".join(lines) + more
 
 
