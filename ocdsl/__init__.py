@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from ocdsl.methods.controller import Controller
     from ocdsl.methods.verification import Verification
     from ocdsl.model.errors import ProblemError
-    from ocdsl.problem import Problem, load, parse
+    from ocdsl.problem import Problem, from_arrays, load, parse
     from ocdsl.results.files import load_solution
     from ocdsl.results.simulation import Simulation
     from ocdsl.results.solution import Solution, SolveError
@@ -25,6 +25,7 @@ __all__ = [
     "Sweep",
     "Verification",
     "examples",
+    "from_arrays",
     "load",
     "load_solution",
     "parse",
@@ -35,6 +36,7 @@ _HOMES = {
     "examples": "bundled",
     "ProblemError": "model.errors",
     "Problem": "problem",
+    "from_arrays": "problem",
     "load": "problem",
     "parse": "problem",
     "load_solution": "results.files",

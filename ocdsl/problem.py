@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -30,18 +32,53 @@ from ocdsl_grammar import Diagnostic
 if TYPE_CHECKING:
     from ocdsl.derive.symbolic import Derivation
     from ocdsl.methods.casadi_model import CasadiModel
+    from ocdsl.methods.exchange.arrays import Arrays
+    from ocdsl.methods.exchange.environment import Environment
     from ocdsl.results.density import Density
     from ocdsl.results.simulation import Simulation
 
 
 def load(path: str | PathLike[str], /, **params: Any) -> Problem:
-    """Read a `.oc` file. Raises ProblemError with all of its mistakes."""
+    """Read a `.oc` file, or arrays in an `.npz`. Raises ProblemError with all of its mistakes."""
+    if Path(path).suffix.lower() == ".npz":
+        from ocdsl.methods.exchange import arrays, imported
+
+        return Problem(imported.recipe(str(path), **arrays.stored_arguments(path)).with_params(params))
     return Problem(Recipe.from_file(Path(path)).with_params(params))
 
 
 def parse(text: str, /, **params: Any) -> Problem:
     """Read a problem from text. Its `load(…)` looks in the current folder."""
     return Problem(Recipe.from_text(text, "<problem>", Path()).with_params(params))
+
+
+def from_arrays(
+    R: Any,
+    Q: Any,
+    beta: float,
+    s_indices: Any = None,
+    a_indices: Any = None,
+    *,
+    start: Any = 0,
+    horizon: int | None = None,
+    terminal: Any = None,
+    average: bool = False,
+    minimize: bool = False,
+) -> Problem:
+    """The problem of QuantEcon's `DiscreteDP`. Its state `s` and its control `a` count from 0.
+
+    `start` is a state, or each state's chance. `terminal` is paid at the `horizon`. With `minimize`, these
+    are costs.
+    """
+    from ocdsl.methods.exchange.imported import recipe
+
+    goal: dict[str, Any] = {
+        "horizon": horizon,
+        "terminal": terminal,
+        "average": average,
+        "minimize": minimize,
+    }
+    return Problem(recipe("<arrays>", R, Q, beta, s_indices, a_indices, start=start, **goal))
 
 
 @dataclass(frozen=True)
@@ -208,7 +245,7 @@ class Problem:
             raise ProblemError(f"the option 'points' cannot be {points!r}; give a whole number")
         if solution := _earlier(start):
             self._check_policy(solution)
-        try:
+        with self._refusing("the density cannot be computed"):
             return density(
                 self.model,
                 backward=backward,
@@ -217,9 +254,6 @@ class Problem:
                 points=points,
                 progress=progress or Run().progress,
             )
-        except Unfit as unfit:
-            message = f"the density cannot be computed: {unfit.reason}"
-            raise ProblemError.at(self.model.source, Diagnostic(unfit.span, message, "")) from None
 
     def simulate(
         self,
@@ -271,10 +305,53 @@ class Problem:
         """The dynamics, costs and constraints as CasADi functions, with their bounds."""
         from ocdsl.methods.casadi_model import casadi_model
 
-        try:
+        with self._refusing("there is no CasADi form"):
             return casadi_model(self._recipe, self.model)
+
+    def to_arrays(self) -> Arrays:
+        """A finite problem as sparse arrays in QuantEcon's state-action layout, with what they mean."""
+        from ocdsl.methods.exchange.exported import to_arrays
+
+        with self._refusing("there are no arrays for this"):
+            return to_arrays(self.model)
+
+    def to_gymnasium(
+        self,
+        *,
+        dt: float | None = None,
+        substeps: int | None = None,
+        max_steps: int | None = None,
+        penalty: float = 1e6,
+        miss_cost: float = 100,
+        flat: bool = False,
+        start: Solution | str | PathLike[str] | None = None,
+        compiled: bool = True,
+    ) -> Environment:
+        """A Gymnasium environment. In continuous time an action is held for `dt`, over `substeps`.
+
+        An episode is truncated after `max_steps`. One that breaks a constraint ends with the reward
+        `-penalty`, and one that misses an exact target pays `miss_cost` times the squared distance. `flat`
+        numbers finite observations and actions by one integer each. Variables and free starts are those
+        of `start`, or of a new solve. Unless `compiled`, it is ready at once and steps slowly.
+        """
+        if find_spec("gymnasium") is None:
+            raise ProblemError("this needs Gymnasium; install ocdsl with its extra 'gym'")
+        from ocdsl.methods.exchange.environment import Environment, Settings
+        from ocdsl.methods.exchange.task import refuse_meaningless
+
+        settings = Settings(dt, substeps, max_steps, penalty, miss_cost, flat, compiled)
+        undecided = self.model.variables or any(state.start is None for state in self.model.states)
+        with self._refusing("this cannot be an environment"):
+            refuse_meaningless(self.model)
+            solution = (_earlier(start) or self.solve(seed=0)) if undecided else None
+            return Environment(self._recipe, solution, settings)
+
+    @contextmanager
+    def _refusing(self, what: str) -> Iterator[None]:
+        try:
+            yield
         except Unfit as unfit:
-            message = f"there is no CasADi form: {unfit.reason}"
+            message = f"{what}: {unfit.reason}"
             raise ProblemError.at(self.model.source, Diagnostic(unfit.span, message, "")) from None
 
     def _check_policy(self, solution: Solution) -> None:

@@ -23,7 +23,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-File = Annotated[Path, typer.Argument(help="The problem, a .oc file.", metavar="FILE", show_default=False)]
+File = Annotated[
+    Path,
+    typer.Argument(help="The problem: a .oc file, or arrays in an .npz.", metavar="FILE", show_default=False),
+]
 Params = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Give a param another value.")
 ]
@@ -347,6 +350,22 @@ def generate(
         if taken := options.keys() & {"target", "path", "start", "self"}:
             raise ocdsl.ProblemError(f"'{min(taken)}' is no option; see 'ocdsl generate --help'")
         print(*problem.generate(target, output, start=start, **options), sep="\n")
+
+
+@app.command()
+def arrays(
+    file: File,
+    output: Annotated[
+        Path, typer.Option("--output", "--out", "-o", metavar="PATH", help="The .npz file to write.")
+    ],
+    params: Params = None,
+) -> None:
+    """Write a finite problem as sparse arrays, in QuantEcon's layout."""
+    with _bad_input():
+        problem = _load(file, params)
+        _check_destinations([output], None, [".npz"])
+        problem.to_arrays().save(output)
+        print(output)
 
 
 @app.command()

@@ -14,7 +14,7 @@ from ocdsl.methods.sampling.devices import Device, available
 from ocdsl.methods.simulation import policies
 from ocdsl.methods.simulation.controllers import CALLS, drive
 from ocdsl.methods.simulation.estimates import MOST_STEPS, first_duration
-from ocdsl.methods.simulation.scenario import decided, nominal
+from ocdsl.methods.simulation.scenario import nominal, settled_by
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.flat import flatten
 from ocdsl.model.model import Model
@@ -138,20 +138,11 @@ def _run(plant: Model, policy: StateFunction | None, request: Request) -> Simula
     )
 
 
-def _settled_by(plant: Model, solution: Solution) -> Model:
-    for variable in plant.variables:
-        if getattr(solution.variables.get(variable.name), "shape", ()) != variable.shape or (
-            variable.name not in solution.variables
-        ):
-            raise ProblemError(f"the solution has no value for the variable '{variable.name}'")
-    return decided(plant, solution.variables, {name: path[0] for name, path in solution.trajectory.items()})
-
-
 def _by_policy(model: Model, plant: Model, solution: Solution, request: Request) -> Simulation:
     if model.controls and solution.feedback is None:
         able = " or ".join(name for name, method in METHODS.items() if method.planning)
         raise ProblemError(f"'{solution.method}' gives no feedback policy here; name a controller: {able}")
-    plant = _settled_by(plant, solution)
+    plant = settled_by(plant, solution)
     # A formula does not say which times it holds for, but it was made for the problem's own.
     if (
         not model.endless
@@ -190,7 +181,7 @@ def _by_controller(
             raise Unfit(state.span, f"there are variables, and the start of '{state.name}' is not given")
         controller(flatten(plant.value, [state.start for state in plant.states]))  # type: ignore[misc]
         assert controller.plan is not None
-        plant = _settled_by(plant, controller.plan)
+        plant = settled_by(plant, controller.plan)
     horizon = settings.horizon if isinstance(settings.horizon, float) else first_duration(plant)
     duration = request.duration or (_HORIZONS * horizon if plant.endless else None)
     calls = getattr(settings, "steps", None) or CALLS

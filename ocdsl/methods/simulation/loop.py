@@ -13,7 +13,7 @@ from ocdsl.methods.sampling.plant import Plant, plant, summed
 from ocdsl.methods.sampling.process import DT
 from ocdsl.methods.sampling.walls import Point, Stages, confined
 from ocdsl.methods.simulation.objective import Terms
-from ocdsl.methods.simulation.scenario import SLACK, scenario
+from ocdsl.methods.simulation.scenario import scenario, slack
 from ocdsl.model.arrays import broadcast, entries
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
@@ -79,7 +79,7 @@ def closed(model: Model, law: tuple[Expr, ...] = ()) -> Loop:
     stages, prelude = _runge_kutta(model, controls) if smooth else ((), [])
     elapsed = summed(model, ONE) if model.stop else ZERO
     quantities = [*terms.quantities, *targets.values(), elapsed]
-    built = plant(model, quantities=quantities, slack=SLACK, lasting=True, stages=stages)
+    built = plant(model, quantities=quantities, slack=slack(model), lasting=True, stages=stages)
     normals, starts = [], {}
     for state in model.states:
         start = state.start

@@ -15,6 +15,7 @@ from ocdsl.methods.sampling.requirements import misses
 from ocdsl.methods.sampling.walls import negated
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.conditions import relations, relaxed
+from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.functionals import functionals, split
 from ocdsl.model.graph import (
@@ -32,6 +33,7 @@ from ocdsl.model.graph import (
     where,
 )
 from ocdsl.model.model import Constraint, Distribution, Dynamics, Model, Param
+from ocdsl.results.solution import Solution
 from ocdsl_grammar import Span
 
 SLACK = 1e-4  # relative; a policy that rides a constraint does so only as well as it was solved for
@@ -40,13 +42,28 @@ SETTLED, LAST = symbol("average from", "param"), symbol("average until", "param"
 _JOINS = {"and": "add", "or": "min", "all": "sum", "any": "least"}
 
 
+def slack(model: Model) -> float:
+    """Among whole numbers it covers only rounding, or a bound of 10,000 would let 10,001 pass."""
+    exact = model.time.discrete and not any(q.set.real for q in (*model.states, *model.controls))
+    return 1e-12 if exact else SLACK
+
+
+def settled_by(plant: Model, solution: Solution) -> Model:
+    for variable in plant.variables:
+        if getattr(solution.variables.get(variable.name), "shape", ()) != variable.shape or (
+            variable.name not in solution.variables
+        ):
+            raise ProblemError(f"the solution has no value for the variable '{variable.name}'")
+    return decided(plant, solution.variables, {name: path[0] for name, path in solution.trajectory.items()})
+
+
 def decided(model: Model, variables: Mapping[str, Array], starts: Mapping[str, Array]) -> Model:
     """With a solution's variables as params, and its free starts."""
     chosen = {v.symbol: symbol(f"chosen {v.name}", "param", v.shape) for v in model.variables}
     values = {chosen[v.symbol]: (np.asarray(variables[v.name], float), v.span) for v in model.variables}
     params = (Param(s, value, table(value), span) for s, (value, span) in values.items())
     states = tuple(replace(s, start=table(starts[s.name])) if s.start is None else s for s in model.states)
-    return _substituted(replace(model, params=(*model.params, *params), states=states, variables=()), chosen)
+    return substituted(replace(model, params=(*model.params, *params), states=states, variables=()), chosen)
 
 
 def nominal(model: Model) -> Model:
@@ -61,7 +78,7 @@ def nominal(model: Model) -> Model:
         for s in model.states
     )
     medians = {noise.symbol: median(noise.symbol, noise.law) for noise in model.noises}
-    return _substituted(replace(model, states=states, noises=()), medians)
+    return substituted(replace(model, states=states, noises=()), medians)
 
 
 def lasting(model: Model, duration: float | None) -> Model:
@@ -78,7 +95,9 @@ def scenario(model: Model) -> tuple[Model, dict[str, Expr]]:
         parts = list(_parts(model, constraint))
         tests = combine("and", [ONE, *(part for part, exact in parts if not exact)])
         if tests is not ONE:
-            kept.append(replace(constraint, condition=relaxed(tests, SLACK) if constraint.once else tests))
+            kept.append(
+                replace(constraint, condition=relaxed(tests, slack(model)) if constraint.once else tests)
+            )
         if distances := [part for part, exact in parts if exact]:
             targets[model.source.excerpt(constraint.span)] = apply("add", *distances)
     return replace(model, constraints=tuple(kept)), targets
@@ -123,7 +142,7 @@ def _averaged(model: Model) -> Model:
     counted = apply("le", SETTLED, model.time.symbol)
     sums = {f: summed(model, where(counted, f.args[0], ZERO)) / (LAST - SETTLED) for f in averages}
     params = (Param(s, np.array(k, float), const(k), model.time.span) for k, s in enumerate((SETTLED, LAST)))
-    return _substituted(replace(model, params=(*model.params, *params)), sums)
+    return substituted(replace(model, params=(*model.params, *params)), sums)
 
 
 def _unphased(model: Model) -> Model:
@@ -148,7 +167,7 @@ def _unphased(model: Model) -> Model:
     return replace(model, states=states, constraints=tuple(map(timed, model.constraints)), phases=())
 
 
-def _substituted(model: Model, replacements: Mapping[Expr, Expr]) -> Model:
+def substituted(model: Model, replacements: Mapping[Expr, Expr]) -> Model:
     def walk(part: Any) -> Any:
         if isinstance(part, Expr):
             return substitute(part, replacements)
