@@ -12,6 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ocdsl.derive.belief import informed
 from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Unfit
 from ocdsl.derive.warnings import warnings
@@ -136,8 +137,15 @@ class Problem:
 
     @property
     def states(self) -> tuple[str, ...]:
-        """The names, in the order in which a flat state vector joins them."""
-        return tuple(state.name for state in self.model.states)
+        """The names, in the order in which a flat state vector joins them. Beliefs come last."""
+        return tuple(state.name for state in self._informed.states)
+
+    @property
+    def _informed(self) -> Model:
+        try:
+            return informed(self.model)
+        except Unfit:  # no belief was derived, so no method has states for one
+            return self.model
 
     @property
     def controls(self) -> tuple[str, ...]:
@@ -358,7 +366,7 @@ class Problem:
         """A policy takes and gives flat vectors, so the order of the names matters."""
         if solution.feedback is None and solution.control:
             raise ProblemError(f"the method '{solution.method}' gives no feedback policy")
-        mine = [(q.name, q.shape) for q in (*self.model.states, *self.model.controls)]
+        mine = [(q.name, q.shape) for q in (*self._informed.states, *self.model.controls)]
         theirs = [(name, solution.trajectory[name].shape[1:]) for name in solution.states]
         theirs += [(name, solution.trajectory[name].shape[1:]) for name in solution.control]
         if mine != theirs:

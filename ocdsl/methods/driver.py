@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ocdsl.derive.belief import informed
 from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import AUTOMATIC, METHODS, SPREAD
@@ -223,7 +224,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         maximize=maximize,
         discrete=model.time.discrete,
         seed=seed,
-        states=tuple(state.name for state in model.states),
+        states=tuple(state.name for state in informed(model).states),
         labels={q.name: list(q.set.labels) for q in (*model.states, *model.controls) if q.set.labels},
         lets=_Lets(model, solution),
     )

@@ -183,11 +183,11 @@ def _restored(value: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def _function_kinds() -> dict[str, type[StateFunction]]:
-    from ocdsl.results import formulas, policies, tables
+    from ocdsl.results import beliefs, formulas, policies, tables
 
     classes = [
         c
-        for c in (vars(formulas) | vars(policies) | vars(tables)).values()
+        for c in (vars(beliefs) | vars(formulas) | vars(policies) | vars(tables)).values()
         if isinstance(c, type) and issubclass(c, StateFunction)
     ]
     return {c.kind: c for c in classes if hasattr(c, "kind")}

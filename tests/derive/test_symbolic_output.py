@@ -94,7 +94,7 @@ STEPS = "time t in 0..3; state x = 0; control u; "
             5,
             "linear in a noise",
         ),
-        (STEPS + "unknown a ~ normal(0, 1); next(x) = a*u; minimize total(u^2)", None, 4, "to be learned"),
+        (STEPS + "unknown a ~ normal(0, 1); next(x) = a*u; minimize total(u^2)", None, 5, "learned at once"),
     ],
 )
 def test_a_form_that_does_not_apply_says_where_and_why(text, form, line, reason):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ocdsl.derive.structure import Feature, Unfit
 from ocdsl.derive.symbolic import closed
+from ocdsl.derive.symbolic.belief import write_belief
 from ocdsl.derive.symbolic.bellman import bellman
 from ocdsl.derive.symbolic.densities import Diffusion
 from ocdsl.derive.symbolic.derivation import Derivation
@@ -46,6 +47,7 @@ def _pmp(page: Page) -> None:
 
 
 FORMS: dict[str, Callable[[Page], object]] = {
+    "belief": write_belief,
     "hamiltonian": _hamiltonian,
     "pmp": _pmp,
     "hjb": lambda page: Hjb(page.scope).write(page),

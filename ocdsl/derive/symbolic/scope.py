@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
+from ocdsl.derive.belief import informed
 from ocdsl.derive.structure import Feature, active_noises, features, risk
 from ocdsl.derive.symbolic.algebra import expanded, is_small, size
 from ocdsl.derive.symbolic.names import Moment, Names, declared
@@ -35,6 +36,7 @@ class Row(NamedTuple):
 class Scope:
     def __init__(self, model: Model) -> None:
         self.maximize = model.objective is not None and model.objective.maximize
+        self.written, model = model, informed(model)  # the forms see beliefs in place of unknowns
         sensitive = risk(model)
         self.model = model = sensitive.model if sensitive else model
         random = self.has(Feature.NOISE, Feature.RANDOM_START)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
+from ocdsl.derive.belief import believing
+from ocdsl.derive.belief.counts import BETA_BINOMIAL
+from ocdsl.derive.belief.rewriting import mentions
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import METHODS, driver
 from ocdsl.methods.controller import Controller
@@ -87,6 +90,7 @@ def simulate(
     if solution and (name or options):
         raise ProblemError("a saved solution's policy takes no method and no options")
     try:
+        plant = _as_believed(plant, changed=bool(changes)) if plant.unknowns else plant
         if solution:
             found = _by_policy(model, plant, solution, request)
         elif not (model.controls or model.variables):
@@ -107,6 +111,19 @@ def simulate(
         raise ProblemError.at(plant.source, Diagnostic(unfit.span, message, "")) from None
     random = found.runs > 1 or Feature.NOISE in features(plant) or Feature.RANDOM_START in features(plant)
     return replace(found, seed=request.seed if random or found.seed else None)
+
+
+def _as_believed(plant: Model, *, changed: bool) -> Model:
+    """Steps that are drawn from the belief have the same law as those with a truth drawn from the prior."""
+    belief, span = believing(plant), plant.unknowns[0].span
+    if changed:
+        raise Unfit(span, "there is an unknown, and the plant differs from the model that learns it")
+    if belief.sunk:
+        raise Unfit(span, "a part of the objective depends on the unknowns alone")
+    for noise in belief.model.noises:
+        if noise.law.name == BETA_BINOMIAL or mentions([noise.symbol], *noise.law.arguments):
+            raise Unfit(noise.span, f"'{noise.symbol.name}' tries one unknown several times in a step")
+    return belief.model
 
 
 def _taken(options: dict[str, Any], settings: type[Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ocdsl.derive.belief import informed
 from ocdsl.methods.grid.refinement import GridOptions
 from ocdsl.methods.method import Method, Run
 
@@ -17,6 +18,7 @@ def _fit(model: "Model") -> None:
     from ocdsl.methods.grid.hjb.minimiser import minimiser
     from ocdsl.methods.grid.refinement import fit_grid
 
+    model = model if model.time.discrete else informed(model)
     fit_grid(model)
     minimiser(equation(model))
     refuse_noisy_walls(equation(model))
@@ -29,6 +31,7 @@ def _solve(model: "Model", options: GridOptions, run: Run) -> "Solution":
     from ocdsl.methods.grid.refinement import solve_on_grids
     from ocdsl.results.solution import SolveError
 
+    model = informed(model)
     check_start(equation(model))
     solver = Solver(model, options.threads, run.progress)
     solution = solve_on_grids(model, options, run, solver)
