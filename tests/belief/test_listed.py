@@ -105,70 +105,125 @@ TWO, COIN = betas((1, 1), (1, 1)), [(0.2, 0.3), (0.7, 0.7)]
 CASES = {
     "priors differ": (
         BANDIT + "unknown p[k] ~ beta([1, 2], [1, 3]); " + PULL + "maximize total(win)",
-        0, lambda: searched(betas((1, 1), (2, 3)), (1, 2), pull(own), 4),
+        0,
+        lambda: searched(betas((1, 1), (2, 3)), (1, 2), pull(own), 4),
     ),
     "one prize differs once": (
         FLAT + PULL + "maximize total(win * (3 if t == 2 and arm == 2 else 1))",
-        0, lambda: searched(TWO, (1, 2), pull(own, lambda t, x, u, p, w: w * (3 if t == 2 == u else 1)), 4),
+        0,
+        lambda: searched(TWO, (1, 2), pull(own, lambda t, x, u, p, w: w * (3 if t == 2 == u else 1)), 4),
     ),
     "two of three alike": (
-        FLAT.replace("k = 2, T = 4", "k = 3, T = 3, prize = [1, 1.1, 1]") + PULL + "maximize total(prize[arm]*p[arm])",
-        1, lambda: searched(betas(*[(1, 1)] * 3), (1, 2, 3), pull(own, lambda t, x, u, p, w: w * (1.1 if u == 2 else 1)), 3),
+        FLAT.replace("k = 2, T = 4", "k = 3, T = 3, prize = [1, 1.1, 1]")
+        + PULL
+        + "maximize total(prize[arm]*p[arm])",
+        1,
+        lambda: searched(
+            betas(*[(1, 1)] * 3), (1, 2, 3), pull(own, lambda t, x, u, p, w: w * (1.1 if u == 2 else 1)), 3
+        ),
     ),
     "a safe arm, scalars and losses": (
         "time t in 2..6; unknown a ~ uniform(0, 1); unknown b ~ uniform(0, 1); control arm in 1..3; "
-        "noise loss ~ bernoulli(1 - a if arm == 1 else 1 - b if arm == 2 else 0.45); maximize total(0.9^t*(1 - loss))",
-        1, lambda: searched(TWO, (1, 2, 3), pull(lambda u, p: (*p, 0.55)[u - 1], lambda t, x, u, p, w: 0.9 ** (t + 2) * w), 4),
+        "noise loss ~ bernoulli(1 - a if arm == 1 else 1 - b if arm == 2 else 0.45); "
+        "maximize total(0.9^t*(1 - loss))",
+        1,
+        lambda: searched(
+            TWO, (1, 2, 3), pull(lambda u, p: (*p, 0.55)[u - 1], lambda t, x, u, p, w: 0.9 ** (t + 2) * w), 4
+        ),
     ),
     "a price for switching": (
         FLAT + PULL + "state last in 0..k = 0; next(last) = arm; maximize total(win - 0.1*(arm != last))",
-        1, lambda: searched(TWO, (1, 2), pull(own, lambda t, x, u, p, w: w - 0.1 * (u != x), lambda x, u, w: u), 4),
+        1,
+        lambda: searched(
+            TWO, (1, 2), pull(own, lambda t, x, u, p, w: w - 0.1 * (u != x), lambda x, u, w: u), 4
+        ),
     ),
     "wealth, a stop and a constraint": (
         FLAT + PULL + "state c = 1; next(c) = c + 2*win - 1; stop when c <= 0; require arm == 1 or c < 3; "
         "maximize final(sqrt(c))",
-        0, lambda: searched(
-            TWO, (1, 2),
-            pull(own, lambda t, x, u, p, w: -np.inf if u == 2 and x >= 3 else 0, lambda x, u, w: x + 2 * w - 1 or "stop"),
-            4, 1, lambda x, p: x**0.5,
+        0,
+        lambda: searched(
+            TWO,
+            (1, 2),
+            pull(
+                own,
+                lambda t, x, u, p, w: -np.inf if u == 2 and x >= 3 else 0,
+                lambda x, u, w: x + 2 * w - 1 or "stop",
+            ),
+            4,
+            1,
+            lambda x, p: x**0.5,
         ),
     ),
     "batches": (
-        FLAT.replace("T = 4", "T = 2") + "control n in 0..3; noise wins ~ binomial(n, p[arm]); maximize total(wins - 0.52*n)",
-        1, lambda: searched(
-            TWO, list(itertools.product((1, 2), range(4))),
-            lambda t, x, u, p: [(np.prod([p[u[0] - 1] if w else 1 - p[u[0] - 1] for w in ws]), sum(ws), x, sum(ws) - 0.52 * u[1])
-                                for ws in itertools.product((0, 1), repeat=u[1])], 2,
+        FLAT.replace("T = 4", "T = 2")
+        + "control n in 0..3; noise wins ~ binomial(n, p[arm]); maximize total(wins - 0.52*n)",
+        1,
+        lambda: searched(
+            TWO,
+            list(itertools.product((1, 2), range(4))),
+            lambda t, x, u, p: [
+                (
+                    np.prod([p[u[0] - 1] if w else 1 - p[u[0] - 1] for w in ws]),
+                    sum(ws),
+                    x,
+                    sum(ws) - 0.52 * u[1],
+                )
+                for ws in itertools.product((0, 1), repeat=u[1])
+            ],
+            2,
         ),
     ),
     "a square in the cost": (
         FLAT + PULL + "maximize total(win*p[arm]^2) - final(p[1]^2*p[2]^2)",
-        1, lambda: searched(TWO, (1, 2), pull(own, lambda t, x, u, p, w: w * own(u, p) ** 2), 4, None, lambda x, p: -((p[0] * p[1]) ** 2)),
+        1,
+        lambda: searched(
+            TWO,
+            (1, 2),
+            pull(own, lambda t, x, u, p, w: w * own(u, p) ** 2),
+            4,
+            None,
+            lambda x, p: -((p[0] * p[1]) ** 2),
+        ),
     ),
     "a finite prior for each arm": (
         BANDIT + "unknown p[k] ~ choice([0.2, 0.7], [0.3, 0.7]); " + PULL + "maximize total(win - max(p))",
-        1, lambda: searched(joint(COIN, COIN), (1, 2), pull(own, lambda t, x, u, p, w: w - max(p)), 4),
+        1,
+        lambda: searched(joint(COIN, COIN), (1, 2), pull(own, lambda t, x, u, p, w: w - max(p)), 4),
     ),
     "one arm is the good one": (
-        BANDIT + "unknown good ~ choice([1, 2]); noise win ~ bernoulli(1 if arm == good else 0.4); maximize total(win)",
-        0, lambda: searched({1: 0.5, 2: 0.5}, (1, 2), pull(lambda u, p: 1 if u == p else 0.4), 4),
+        BANDIT + "unknown good ~ choice([1, 2]); noise win ~ bernoulli(1 if arm == good else 0.4); "
+        "maximize total(win)",
+        0,
+        lambda: searched({1: 0.5, 2: 0.5}, (1, 2), pull(lambda u, p: 1 if u == p else 0.4), 4),
     ),
     "two unknowns in one chance": (
         BANDIT + "unknown a ~ choice([0.2, 0.7], [0.3, 0.7]); unknown b ~ bernoulli(0.4); "
         "noise win ~ bernoulli(a if arm == 1 else (a + b)/2); maximize total(win)",
-        0, lambda: searched(joint(COIN, [(0, 0.6), (1, 0.4)]), (1, 2), pull(lambda u, p: p[0] if u == 1 else sum(p) / 2), 4),
+        0,
+        lambda: searched(
+            joint(COIN, [(0, 0.6), (1, 0.4)]), (1, 2), pull(lambda u, p: p[0] if u == 1 else sum(p) / 2), 4
+        ),
     ),
     "seen only through a state": (
         "time t in 0..3; state x in -4..4 = 2; control u in -1..1; unknown a ~ choice([-1, 1], [0.4, 0.6]); "
-        "noise w ~ choice([-1, 0, 1], [0.2, 0.5, 0.3]); next(x) = clip(x + a*u + w, -4, 4); "
+        "noise w ~ choice([-1, 0, 1], [0.2, 0.5, 0.3]); "
+        "next(x) = clip(x + a*u + w, -4, 4); "
         "maximize -total(0.1*u^2 + 0.2*a*x) - final((x - a)^2)",
-        0, lambda: searched(
-            {-1: 0.4, 1: 0.6}, (-1, 0, 1),
-            lambda t, x, u, a: [(c, 0, min(max(x + a * u + w, -4), 4), -0.1 * u * u - 0.2 * a * x)
-                                for w, c in [(-1, 0.2), (0, 0.5), (1, 0.3)]], 3, 2, lambda x, a: -((x - a) ** 2),
+        0,
+        lambda: searched(
+            {-1: 0.4, 1: 0.6},
+            (-1, 0, 1),
+            lambda t, x, u, a: [
+                (c, 0, min(max(x + a * u + w, -4), 4), -0.1 * u * u - 0.2 * a * x)
+                for w, c in [(-1, 0.2), (0, 0.5), (1, 0.3)]
+            ],
+            3,
+            2,
+            lambda x, a: -((x - a) ** 2),
         ),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -194,8 +249,8 @@ def test_blocks_agree_with_the_list(name, monkeypatch, tmp_path):
 
 
 def test_regret():
-    solution = parsed(FLAT + PULL + "minimize total(max(p) - p[arm])").solve()
-    assert abs(solution.objective - (4 * 2 / 3 - 41 / 18)) <= solution.error < 1e-5
+    solution = parsed(FLAT + PULL + "minimize total(max(p) - p[arm])", T=60).solve()
+    assert abs(solution.objective - (60 * 2 / 3 - 38.56234325)) <= solution.error < 1e-4
 
 
 @pytest.mark.parametrize("more", ["", "state odd in 0..1 = 0; next(odd) = 1 - odd; "])

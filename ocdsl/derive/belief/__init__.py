@@ -23,12 +23,12 @@ def believing(model: Model) -> Belief:
     admit(model, *(feature for feature in Feature if feature not in _REFUSED))
     _refuse_other_places(model)
     belief = Belief(model)
-    if betas := [u for u in model.unknowns if u.law.name in ("beta", "uniform")]:
-        belief = counts.rewritten(belief, betas)
+    if counts.betas_of(model):
+        belief = counts.rewritten(belief)
     if any(u.law.name == "normal" for u in model.unknowns):
         return gaussian.rewritten(belief)
     if belief.model.unknowns:
-        return (hypotheses if countable(model) else odds).rewritten(belief)
+        return hypotheses.rewritten(belief) if countable(model) else odds.rewritten(belief)
     return belief
 
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ocdsl.derive.belief.evidence import elements, seen_noises
 from ocdsl.derive.belief.rewriting import (
     Belief,
@@ -19,7 +17,7 @@ from ocdsl.derive.belief.rewriting import (
     replaced,
 )
 from ocdsl.derive.structure import Unfit
-from ocdsl.model.arrays import broadcast, entries, reduce_all
+from ocdsl.model.arrays import broadcast, entries, inner, reduce_all
 from ocdsl.model.calculus import degree, derivative, partial
 from ocdsl.model.expr import Expr, postorder
 from ocdsl.model.functionals import split
@@ -32,8 +30,13 @@ NOT_A_TRIAL = "the chance is not an unknown with a beta prior, or 1 minus one; g
 _Counts = Mapping[Expr, tuple[Expr, Expr]]  # by unknown: its trials and its successes
 
 
-def rewritten(belief: Belief, betas: Sequence[Random]) -> Belief:
-    model, names = belief.model, [u.symbol for u in betas]
+def betas_of(model: Model) -> list[Random]:
+    return [u for u in model.unknowns if u.law.name in ("beta", "uniform")]
+
+
+def rewritten(belief: Belief) -> Belief:
+    model, betas = belief.model, betas_of(belief.model)
+    names = [u.symbol for u in betas]
     for state in model.states:
         for unknown in (u for u in betas if u.symbol in state.dynamics[0].rate.symbols):
             reason = f"'{unknown.symbol.name}' is seen through '{state.name}'; give it a prior by `choice`"
@@ -46,7 +49,7 @@ def rewritten(belief: Belief, betas: Sequence[Random]) -> Belief:
     }
     learner, seen = _Learner(model, betas, before), seen_noises(model, names)
     noises = {noise.symbol: learner.predicted(noise) for noise in seen}
-    model, sunk = _without_sunk(model, names)
+    model, sunk = without_sunk(model)
     model = averaged(
         model,
         learner.mean(before),
@@ -123,10 +126,8 @@ class _Learner:
             raise Unfit(law.span, NOT_A_TRIAL)
         expected, signs = self.mean(self.counts), self._signs(chance, law)
         if law.name == "binomial":
-            first, total = (
-                apply("add", *(reduce_all("sum", _size(signs[p]) * self._posterior(p, self.counts)[k]) for p in signs))
-                for k in (0, 1)
-            )  # fmt: skip
+            shares = [[inner(_size(signs[p]), e) for e in self._posterior(p, self.counts)] for p in signs]
+            first, total = (apply("add", *column) for column in zip(*shares, strict=True))
             first = where(_turned(signs), total - first, first)
             arguments = (tries, first, total - first, expected(chance))
             predicted = Distribution(BETA_BINOMIAL, arguments, law.span)
@@ -176,9 +177,10 @@ def _turned(signs: Mapping[Expr, Expr]) -> Expr:
     return combine("or", [ZERO, *tests])
 
 
-def _without_sunk(model: Model, names: Sequence[Expr]) -> tuple[Model, tuple[Sunk, ...]]:
+def without_sunk(model: Model) -> tuple[Model, tuple[Sunk, ...]]:
     """Such as the `max(p)` of a regret, whose mean under the counts has no formula."""
     assert model.objective is not None
+    names = [u.symbol for u in betas_of(model)]
 
     def alone(e: Expr) -> bool:
         return not (e.whole or e.free or e.shape) and all(s in names or s.constant for s in e.symbols)
@@ -199,7 +201,7 @@ def _without_sunk(model: Model, names: Sequence[Expr]) -> tuple[Model, tuple[Sun
                 or any(degree(charge, [stand_in]) > 1 for charge in charges)
                 or not all(s.constant or s is model.time.symbol for s in weights[0].symbols)
                 or not (weights[1].constant and weights[2].constant)
-                or (model.stop and np.any([weight is not ZERO for weight in weights[:2]]))
+                or (model.stop and weights[:2] != [ZERO, ZERO])
             ):
                 continue
             sunk += [Sunk(term.label, w, k == 0, part) for k, w in enumerate(weights) if w is not ZERO]

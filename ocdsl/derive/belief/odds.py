@@ -16,6 +16,7 @@ from ocdsl.model.model import Distribution, Random
 from ocdsl.model.rewrites import with_dynamics
 
 _MOST = 32
+_REACH = (4, 6)  # of a grid in θ, with two values and with more
 _FLOOR = 16  # a value that was ruled out keeps e^-16 of the likeliest one's probability, and θ stays finite
 
 
@@ -56,6 +57,10 @@ def rewritten(belief: Belief) -> Belief:
             noises.append(apply("add", ZERO, *(r.weighed(g / 2) * r.noise for r, g, _ in pairs)))
     start = stack([apply("log", chance / prior[0]) / 2 for chance in prior[1:]], shape)
     state = new_state(theta, unknown, start, stack(rates, shape), stack(noises, shape))
+    # Paths go much further, but the value levels off once a belief is nearly certain.
+    reach = _REACH[bool(shape)]
+    box = (apply("min", start, 0) - reach, apply("max", start, 0) + reach)
+    model = replace(model, domains={**model.domains, theta: box}) if learns else model
     which = "each larger value of {} against the least" if shape else "the larger value of {}"
     states = {state: "is half the log-odds of " + which.format(name.name)} if learns else {}
     return belief.extended(replaced(model, {name: drawn(name)}), states)

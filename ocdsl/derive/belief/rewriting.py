@@ -52,9 +52,8 @@ def mentions(symbols: Collection[Expr], *exprs: Expr) -> bool:
 
 def free_name(model: Model, wish: str) -> str:
     own = [*model.param_values, model.time.symbol, *model.x, *model.u, *model.w]
-    taken = (
-        {s.name for s in own} | {q.symbol.name for q in (*model.unknowns, *model.variables)} | {*model.lets}
-    )
+    own += [u.symbol for u in model.unknowns] + [v.symbol for v in model.variables]
+    taken = {s.name for s in own} | {*model.lets}
     while wish in taken:
         wish += "_"
     return wish
@@ -103,7 +102,7 @@ def averaged(model: Model, now: Callable[[Expr], Expr], step: Callable[[Expr], E
         opening, constant = cost.initial, cost.constant
         if constant.mentions("unknown"):
             opening, constant = opening + constant, ZERO
-        parts = [
+        parts: list[tuple[str, *tuple[Expr, ...]]] = [
             ("total" if model.time.discrete else "integral", step(cost.running)),
             ("average", step(cost.average)),
             ("initial", now(opening)),

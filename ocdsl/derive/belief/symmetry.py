@@ -115,7 +115,7 @@ class _Comparison:
         else:
             scalars = [s for s in unknowns if not s.shape]
             places = [((scalars[i],), (scalars[j],))]
-        renamed = {}
+        renamed: dict[Expr, Expr] = {}
         for pair in places:
             for a, b in zip(
                 *(entries(row(self._scalars[s], *(k + 1 for k in at))) for s, *at in pair), strict=True
@@ -130,7 +130,7 @@ class _Comparison:
             if not match:
                 return None
             controls.append(match[0])
-        return Exchange((i, j), places, self._label and self._label.symbol, tuple(controls))
+        return Exchange((i, j), places, self._label.symbol if self._label else None, tuple(controls))
 
     def _signatures(self, renamed: Mapping[Expr, Expr], relabelled: Mapping[int, int]) -> list[Hashable]:
         formulas = [e for case in self._cases for each in case.values() for e in each.values()]

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ocdsl.derive.belief import Belief, believing
-from ocdsl.derive.belief.counts import prior
+from ocdsl.derive.belief.counts import betas_of, prior, without_sunk
 from ocdsl.derive.belief.evidence import seen_noises
 from ocdsl.derive.belief.rewriting import mentions
 from ocdsl.derive.belief.symmetry import MOST_CASES, Exchange, exchanges
@@ -32,7 +32,7 @@ _FEW = 20_000  # beliefs; so few are listed one by one, which gives a table of t
 
 @lru_cache(maxsize=8)
 def solver(model: Model) -> tuple[Stepper, Swaps, Bandit | Reachable]:
-    belief = believing(model)
+    belief, model = believing(model), without_sunk(model)[0]
     stepper = Stepper(belief.model, belief.premises)
     apart = belief.held.keys() == {u.symbol for u in model.unknowns}
     alike = exchanges(model, stepper.controls) if apart else []
@@ -71,9 +71,9 @@ def _swaps(belief: Belief, alike: Sequence[Exchange], controls: int) -> Swaps:
 
 
 def _arms(model: Model, belief: Belief, stepper: Stepper, swaps: Swaps) -> Arms | None:
-    """If the counts are the only states, a step tries at most one arm, and its cost is linear in the means."""
+    """If counts are the only states, a step tries at most one arm, and its cost is linear in the means."""
     names, parts, width = [u.symbol for u in model.unknowns], cost(model), len(stepper.controls)
-    if model.states or model.stop or any(u.law.name not in ("beta", "uniform") for u in model.unknowns):
+    if model.states or model.stop or len(betas_of(model)) < len(names):
         return None
     seen, running = seen_noises(model, names), cost(belief.model).running
     laws = [a for noise in model.noises if noise not in seen for a in noise.law.arguments]

@@ -71,7 +71,7 @@ class Reachable:
     def _layer(self, states: Array, time: float) -> tuple[_Layer, Array]:
         stepper, width = self._stepper, len(self._stepper.controls)
         forced = stepper.model.stop and not stepper.model.stop.condition.mentions("control")
-        parts, done, chunk = [], 0, 64
+        parts, done, chunk = list[tuple[Array | Integers, ...]](), 0, 64
         while done < len(states) * width or not parts:
             state, control = np.divmod(np.arange(done, min(done + chunk, len(states) * width)), width)
             step = stepper(states[state], control, time)
@@ -145,7 +145,7 @@ class Reachable:
         rounding = ROUNDING if _exact(stepper, states) else _INEXACT
         error = gap + rounding * len(lists) * abs(values[np.isfinite(values)]).max(initial=0)
         with np.errstate(all="ignore"):
-            values = values / stepper.stage.money(stepper.first + step)
+            values = values / stepper.stage.money(stepper.first + step.astype(float))
         # With no end of time, a belief's answer is that of its first step, from which it looked furthest.
         rows = np.unique(keys(states), return_index=True)[1] if model.endless else np.arange(len(states))
         edges = np.array([0, len(rows)]) if model.endless else firsts(step, len(lists))
@@ -156,7 +156,8 @@ class Reachable:
             else np.sort(rows[step[rows] <= len(layers) // 2])
         )
         shown = shown[step[shown] < (np.inf if len(shown) <= _MOST_TABLED else step[shown[_MOST_TABLED]])]
-        table = {} if model.endless else {model.time.symbol.name: stepper.first + step[shown]}
+        times = stepper.first + step[shown].astype(float)
+        table: dict[str, Array] = {} if model.endless else {model.time.symbol.name: times}
         table |= {name.name: column for name, column in unflatten(model.x, states[shown]).items()}
         chosen = np.where(controls[shown, None] < 0, np.nan, stepper.controls[controls[shown]])
         table |= stepper.stage.controls.named(chosen) | {

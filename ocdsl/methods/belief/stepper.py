@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ocdsl.derive.belief.counts import BETA_BINOMIAL, NOT_A_TRIAL
 from ocdsl.derive.belief.evidence import elements
@@ -16,12 +16,14 @@ from ocdsl.methods.discrete.outcomes import Outcomes, joint
 from ocdsl.methods.discrete.space import Space
 from ocdsl.methods.discrete.stage import stage, steady
 from ocdsl.methods.sampling.laws import log_density
+from ocdsl.methods.sampling.requirements import Requirements
 from ocdsl.methods.sampling.walls import confined
 from ocdsl.model.arrays import reduce_all
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, unflatten
+from ocdsl.model.functionals import Cost
 from ocdsl.model.graph import (
     ONE,
     ZERO,
@@ -75,7 +77,7 @@ class Stepper:
         if model.endless and not self.steady:
             raise Unfit(model.time.span, "the dynamics change with a time that has no end")
         if _MOST_STEPS < self.steps < np.inf or self.stage.controls.size > _MOST_CONTROLS:
-            reason = f"{self.steps:.3g} steps with {self.stage.controls.size:.3g} controls are too many for beliefs"
+            reason = f"{self.steps:.3g} steps with {self.stage.controls.size:.3g} controls are too many"
             raise Unfit(model.time.span, reason)
         self.controls = self.stage.controls.values(np.arange(self.stage.controls.size))
         self._draws, split = _draws(model.noises)
@@ -90,8 +92,8 @@ class Stepper:
         self._premises = [(split(premise.condition), premise.span) for premise in premises]
 
     def at(self, x: Array, time: float, more: dict[Expr, Array] | None = None) -> Evaluator:
-        own = {self.model.time.symbol: time, _ROW: np.arange(len(x)), **unflatten(self.model.x, x)}
-        return self.model.at(own | (more or {}))  # type: ignore[operator]
+        own = unflatten(self.model.x, x) | (more or {})
+        return self.model.at({self.model.time.symbol: time, _ROW: np.arange(len(x)), **own})
 
     def starts(self) -> tuple[Array, Array]:
         """The states that can come first, and their chances."""
@@ -112,7 +114,8 @@ class Stepper:
     def due(self, x: Array, time: float) -> Array:
         """What each term charges for being at these states, and last what the constraints do."""
         parts, model, columns = self.stage, self.model, []
-        for each in (*parts.terms, parts.required):
+        charges: list[Cost | Requirements] = [*parts.terms, parts.required]
+        for each in charges:
             due = [charge for when, charge in each.waypoints.items() if model.value(when) == time]
             columns.append(apply("add", ZERO, *due, *[each.terminal] * (time == self.first + self.steps)))
         at = self.at(x, time)
@@ -171,7 +174,7 @@ class Stepper:
             values = {name: old[kept] for name, old in values.items()} | {draw.symbol: value[kept, which]}
         return rows, chance, point(rows, values)
 
-    def _check(self, wrong: NDArray[np.bool_], at: Evaluator, fault: str, span: Span | None = None) -> None:
+    def _check(self, wrong: ArrayLike, at: Evaluator, fault: str, span: Span | None = None) -> None:
         model = self.model
         assert model.objective is not None
         for k in np.flatnonzero(wrong)[:1]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ocdsl.derive.belief.counts import betas_of
 from ocdsl.derive.belief.hypotheses import as_choices
 from ocdsl.derive.belief.rewriting import new_state, replaced, with_arguments
 from ocdsl.derive.structure import Unfit, cost
@@ -42,7 +43,7 @@ def tail(model: Model) -> tuple[float, float]:
         for charge in (charges.min(initial=np.inf), charges.max(initial=-np.inf))
     )
     least, most = ends.min(initial=least), ends.max(initial=most)
-    most = most if safe.reshape(shape).all(axis=1).any(axis=1).all() else np.inf
+    most = most if np.any(safe.reshape(shape).all(axis=1), axis=1).all() else np.inf
     if least == -np.inf or (most == np.inf and not model.stop):
         reason = "a constraint may leave no way on" if discount < 1 else "there is no discount"
         raise Unfit(model.objective.span, f"{reason}, so nothing bounds the cost of an endless horizon")
@@ -52,7 +53,7 @@ def tail(model: Model) -> tuple[float, float]:
 def _with_unknowns_as_states(model: Model) -> Model:
     """A chance is 0 or 1 in the cost, where its extremes lie, and a half in laws, so that all can happen."""
     assert model.objective is not None
-    betas = [u for u in model.unknowns if u.law.name in ("beta", "uniform")]
+    betas = betas_of(model)
     parts = cost(model)
     for unknown in betas:
         if degree(parts.running + parts.terminal, [unknown.symbol]) > 1:
