@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ocdsl.model.expr import REDUCTIONS, UNARY, Array, Expr, postorder
 from ocdsl.model.lookup import expanded
 
-_UFUNCS: dict[str, Any] = {name: getattr(np, name) for name in UNARY | {"atan2", "mod", "where"}} | {
+UFUNCS: dict[str, Any] = {name: getattr(np, name) for name in UNARY | {"atan2", "mod", "where"}} | {
     "add": np.add,
     "neg": np.negative,
     "mul": np.multiply,
@@ -76,9 +76,9 @@ class Evaluator:
         return self._known[e][(slice(None), *(slice(None) if i in e.free else None for i in axes))]
 
     def _compute(self, e: Expr) -> ArrayLike:
-        if e.op in _UFUNCS:
+        if e.op in UFUNCS:
             args = [self._along(arg, e.free) for arg in e.args]
-            result: Array = functools.reduce(np.add, args) if e.op == "add" else _UFUNCS[e.op](*args)
+            result: Array = functools.reduce(np.add, args) if e.op == "add" else UFUNCS[e.op](*args)
             return result
         if e.op in REDUCTIONS:
             return self._contract(e) if _is_contraction(e) else self._reduce(e)
@@ -122,7 +122,7 @@ class Evaluator:
 
     def _reduce(self, e: Expr) -> Array:
         term = e.args[0]
-        ufunc = _UFUNCS[REDUCTIONS[e.op][0]]
+        ufunc = UFUNCS[REDUCTIONS[e.op][0]]
         result: Array = ufunc.reduce(self._full(term, term.free), axis=1 + term.free.index(e.data))
         return result
 

@@ -12,39 +12,63 @@ from ocdsl.model.arrays import entries
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.graph import ONE, apply, combine, get, stack, where
-from ocdsl.results.formulas import as_params, panel
+from ocdsl.results.formulas import Formula, as_params, panel
 from ocdsl.results.solution import StateFunction
 
 _Weighted = tuple[np.typing.NDArray[np.intp], Array]
 
 
 class OutsideGridWarning(UserWarning):
-    """A state lies outside the grid, so the figure is that of the nearest edge."""
+    """A state lies outside the grid, so the figure comes from the nearest edge."""
 
 
 @dataclass(frozen=True, eq=False)
-class GridTable:
-    """Cubic in the states where that stays finite, and linear in time. With one time, it holds at all."""
+class Covered:
+    """The times and the states that a grid covers. With one time, it holds at all."""
 
     times: Array
     lower: Array
     upper: Array
     periodic: Array  # 1 for an axis that wraps, and so leaves out its upper end
-    entries: Array  # at (time, *point), with one more axis for a policy
 
     def outside(self, x: Array) -> np.typing.NDArray[np.bool_]:
         slack = 1e-9 * (self.upper - self.lower)
         inside = (self.lower - slack <= x) & (x <= self.upper + slack)
         return np.asarray(~(inside | (self.periodic != 0)).all(axis=1))
 
-    def flagged(self, t: Array, x: Array, width: int) -> Array:
+    def flag(self, t: Array, x: Array, stacklevel: int) -> None:
         slack = 1e-12 * abs(self.times).max()
         if len(self.times) > 1 and (late := (t < self.times[0] - slack) | (t > self.times[-1] + slack)).any():
             covered = f"{self.times[0]:g} to {self.times[-1]:g}"
             raise ProblemError(f"t = {t[late][0]:g} is outside the times covered, {covered}")
         if (outside := self.outside(x)).any():
             message = f"{x[outside][0].tolist()} is outside the grid; give the problem a wider `domain`"
-            warnings.warn(message, OutsideGridWarning, stacklevel=5)
+            warnings.warn(message, OutsideGridWarning, stacklevel=stacklevel)
+
+
+@dataclass(frozen=True, eq=False)
+class GridFormula(Covered, StateFunction):
+    """A formula that interpolates its own tables."""
+
+    kind: ClassVar[str] = "grid_formula"
+    function: Formula
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        self.flag(t, x, 6)
+        return self.function(t, x)
+
+    def formula(self, time: Expr, states: Sequence[Expr]) -> tuple[list[Expr], dict[Expr, Array]]:
+        return self.function.formula(time, states)
+
+
+@dataclass(frozen=True, eq=False)
+class GridTable(Covered):
+    """Cubic in the states where that stays finite, and linear in time."""
+
+    entries: Array  # at (time, *point), with one more axis for a policy
+
+    def flagged(self, t: Array, x: Array, width: int) -> Array:
+        self.flag(t, x, 6)
         return self.interpolated(t, x, width)
 
     def interpolated(self, t: Array, x: Array, width: int) -> Array:

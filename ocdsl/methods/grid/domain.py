@@ -30,6 +30,12 @@ def limits(model: Model) -> Array:
     )
 
 
+def given_domain(model: Model) -> Array:
+    """Likewise, with NaN for a state that has no `domain`."""
+    ends = {x: (broadcast(NAN, x.shape),) * 2 for x in model.x} | dict(model.domains)
+    return np.array([flatten(model.value, [ends[x][k] for x in model.x]) for k in (0, 1)])
+
+
 def lattice_for(model: Model, points: int, policy: Policy | None = None) -> Lattice:
     """With about this many points an axis, round the paths under the policy, or with no control."""
     return lattice_over(model, points, reach(model, policy))
@@ -143,10 +149,7 @@ def defined_part(model: Model, box: Array) -> Array:
 def lattice_over(model: Model, points: int, box: Array) -> Lattice:
     """A `domain` replaces the box. A bound ends the grid, unless the paths stay far from it."""
     bounds, box = limits(model), box.copy()
-    unset = {x: (broadcast(NAN, x.shape),) * 2 for x in model.x}
-    given = np.array(
-        [flatten(model.value, [(unset | dict(model.domains))[x][k] for x in model.x]) for k in (0, 1)]
-    )
+    given = given_domain(model)
     first = starts(model, 400, np.random.default_rng(0))
     box = np.where(
         np.isnan(given), box, [np.fmin(given[0], first.min(axis=0)), np.fmax(given[1], first.max(axis=0))]

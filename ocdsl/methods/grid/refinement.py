@@ -32,7 +32,7 @@ from ocdsl.results.solution import Solution, SolveError
 from ocdsl.results.tables import GridPolicy, GridValue
 
 MOST_STATES = 4
-_USUAL_TOL = 1e-3
+USUAL_TOL = 1e-3
 _FIRST_POINTS = {1: 65, 2: 25, 3: 13, 4: 7}
 _SCOUTING = {1: 4, 2: 2, 3: 1, 4: 1}  # times as many cells, on a grid that looks for far routes
 # The work cap, in points an axis. A `tol` that the user gave allows one more halving.
@@ -94,7 +94,7 @@ def solve_on_grids(model: Model, options: GridOptions, run: Run, solver: Solver)
 class _Refinement:
     def __init__(self, model: Model, options: GridOptions, run: Run, solver: Solver) -> None:
         self.model, self.options, self.run, self.solver = model, options, run, solver
-        self.dimension, self.tol = size(model.x), options.tol or _USUAL_TOL
+        self.dimension, self.tol = size(model.x), options.tol or USUAL_TOL
         attitude = risk(model)
         self.theta, self.parts = (
             attitude.theta if attitude else 0.0,
@@ -153,14 +153,7 @@ class _Refinement:
         solution = self._solution(levels, self._simulated(fine, _STEPS), rough, error, edge)
         if not math.isfinite(fine.objective):
             raise SolveError("infeasible", "on the grid, no path from the start has a finite cost", solution)
-        if not error <= self.tol * scale:
-            short = (
-                f"The finest grid leaves an error of {error / (scale or 1):.1g} of the objective, above tol."
-            )
-            if self.options.tol is not None or not error < 0.2 * scale:
-                raise SolveError("not converged", short[0].lower() + short[1:-1], solution)
-            solution = replace(solution, notes=(*solution.notes, short))
-        return solution
+        return judged(solution, self.options.tol, scale)
 
     def _simulated(self, level: _Level, steps: int) -> Runs:
         self.run.progress("simulating the policy", 0, None)
@@ -306,6 +299,18 @@ class _Refinement:
             feedback=fine.policy,
             cost_to_go=fine.value,
         )
+
+
+def judged(solution: Solution, tol: float | None, scale: float) -> Solution:
+    """Short of the usual tol it gets a note. Short of the user's, or far short, it is no answer."""
+    if solution.error <= (tol or USUAL_TOL) * scale:
+        return solution
+    short = (
+        f"The finest grid leaves an error of {solution.error / (scale or 1):.1g} of the objective, above tol."
+    )
+    if tol is not None or not solution.error < 0.2 * scale:
+        raise SolveError("not converged", short[0].lower() + short[1:-1], solution)
+    return replace(solution, notes=(*solution.notes, short))
 
 
 def _even_starts(model: Model) -> Array:

@@ -12,18 +12,22 @@ def reconciled_terms(
     fine: Runs, rough: Runs, objective: float, error: float
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Terms that add up to the objective, and their errors. `rough` has a coarser policy and time step."""
-    if len(fine.terms) == 1:
-        return dict.fromkeys(fine.terms, objective), dict.fromkeys(fine.terms, error)
     values, others, sampling = (np.array([*v.values()]) for v in (fine.terms, rough.terms, fine.term_errors))
-    errors = np.hypot(sampling, values - others)
+    return reconciled(list(fine.terms), values, np.hypot(sampling, values - others), objective, error)
+
+
+def reconciled(
+    labels: list[str], values: Array, errors: Array, objective: float, error: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Likewise, from simulated terms and their errors."""
+    if len(labels) == 1:
+        return dict.fromkeys(labels, objective), dict.fromkeys(labels, error)
     # The least certain terms take most of what the simulation's total misses. A constant takes none.
     weights = errors**2 if errors.any() else abs(values) if values.any() else np.ones(len(values))
     shares, gap = weights / weights.sum(), objective - values.sum()
     if math.isfinite(gap):
         values, errors = values + shares * gap, errors + np.sqrt(shares) * (abs(gap) + error)
-    return dict(zip(fine.terms, values.tolist(), strict=True)), dict(
-        zip(fine.terms, errors.tolist(), strict=True)
-    )
+    return dict(zip(labels, values.tolist(), strict=True)), dict(zip(labels, errors.tolist(), strict=True))
 
 
 def path_errors(fine: Runs, rough: Runs) -> Array:

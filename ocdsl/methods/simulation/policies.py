@@ -20,7 +20,7 @@ from ocdsl.model.model import Model
 from ocdsl.results.policies import PathFeedback, Schedule
 from ocdsl.results.simulation import Simulation
 from ocdsl.results.solution import Deferred, StateFunction
-from ocdsl.results.tables import GridTable
+from ocdsl.results.tables import Covered
 
 RUNS = 1000
 _MOST_MARKS, _HELD_STEPS = 4096, 1024
@@ -68,8 +68,9 @@ def simulate(
     found = estimator.run(plan.grid, 0, runs)
     bias = estimator.bias(found, estimator.run(plan.grid, 0, runs, doubled=True)) if plan.grid.paired else 0
     notes += [] if plan.settled else [f"The cost had not settled by t = {plan.grid.times[-1]:g}."]
-    if isinstance(policy, GridTable):
-        states = found.tally.paths[..., : size(model.x)]
+    if isinstance(policy, Covered):
+        # No control is chosen at the end of a discrete horizon.
+        states = found.tally.paths[:, : -1 if model.time.discrete else None, : size(model.x)]
         if (
             share := policy.outside(states.reshape(-1, states.shape[2]))
             .reshape(len(states), -1)
@@ -84,11 +85,11 @@ def _covered(model: Model, policy: StateFunction | None, start: float, duration:
     """For how long the policy holds. Raises ProblemError if the simulation needs more of it."""
     if model.time.discrete and (duration or first_duration(model)) > 16 * MOST_STEPS:
         raise ProblemError(f"a simulation has at most {16 * MOST_STEPS:,} steps; give a shorter duration")
-    timed = isinstance(policy, GridTable) and len(policy.times) > 1
+    timed = isinstance(policy, Covered) and len(policy.times) > 1
     if not (timed or isinstance(policy, Schedule)):
         return math.inf
-    assert isinstance(policy, GridTable | Schedule)
-    first, last = (policy.times if isinstance(policy, GridTable) else policy.edges)[[0, -1]]
+    assert isinstance(policy, Covered | Schedule)
+    first, last = (policy.times if isinstance(policy, Covered) else policy.edges)[[0, -1]]
     end = start + (duration or 0 if model.endless else first_duration(model))
     slack = 1e-9 * (end - start)
     if start < first - slack or (end - model.time.discrete > last + slack and not model.stop):
