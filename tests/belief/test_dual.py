@@ -114,3 +114,14 @@ def test_probing_in_continuous_time(problems):
     assert abs(solution.objective - 1.60) <= solution.error < 0.3
     assert abs(solution.control["u"]) == pytest.approx(2)
     assert solution.value(0, [2, 3]) < solution.objective
+
+
+@pytest.mark.parametrize(
+    ("theta", "cost", "push"),
+    [(0, 3.484018511, 1.004866663), (1, 2.250656846, 1.14485769), (20, 22 / 15, 0.8)],
+)
+def test_probing_in_discrete_time(problems, theta, cost, push):
+    """By quadrature over the closed form of the last step. With even odds, not to push would cost 5."""
+    solution = ocdsl.load(problems / "dual_control.oc", chance=(1 + np.tanh(theta)) / 2).solve()
+    assert abs(solution.objective - cost) <= solution.error + 1e-9 < 1e-2
+    assert abs(solution.control["u"]) == pytest.approx(push, abs=0.02)

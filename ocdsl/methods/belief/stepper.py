@@ -30,7 +30,6 @@ from ocdsl.model.graph import (
     apply,
     between,
     combine,
-    const,
     index,
     stack,
     substitute,
@@ -229,7 +228,7 @@ def _outcomes(name: Expr, law: Distribution, count: int) -> tuple[Expr, Expr]:
         return log_density(Distribution(family, arguments, law.span), of)
 
     # Bayes' rule, solved for the chance of the data, holds at any value of the unknown.
-    half = const(0.5)
+    half = ONE / 2
     mixed = density("binomial", n, half, of=k) + density("beta", a, b, of=half)
     mixed -= density("beta", a + k, b + n - k, of=half)
     own = where(apply("lt", 0, a), mixed, density("binomial", n, chance, of=k))

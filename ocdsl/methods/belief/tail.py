@@ -12,7 +12,7 @@ from ocdsl.methods.belief.stepper import Stepper
 from ocdsl.methods.discrete.space import Space
 from ocdsl.model.arrays import broadcast
 from ocdsl.model.calculus import degree
-from ocdsl.model.graph import ZERO, const, substitute, symbol, table
+from ocdsl.model.graph import ONE, ZERO, substitute, symbol, table
 from ocdsl.model.model import Model
 
 _MOST_PAIRS = 2 * 10**6
@@ -61,7 +61,7 @@ def _with_unknowns_as_states(model: Model) -> Model:
                 model.objective.span,
                 f"time has no end, and the cost is not linear in '{unknown.symbol.name}'",
             )
-    halves = {u.symbol: broadcast(const(0.5), u.symbol.shape) for u in betas}
+    halves = {u.symbol: broadcast(ONE / 2, u.symbol.shape) for u in betas}
     noises = [replace(n, law=with_arguments(n.law, lambda a: substitute(a, halves))) for n in model.noises]
     model = replace(model, noises=tuple(noises))
     finite = as_choices(replace(model, unknowns=tuple(u for u in model.unknowns if u not in betas))).unknowns
