@@ -80,6 +80,12 @@ CASES: dict[str, tuple[str, float, float | None]] = {
         1,
         0.5,
     ),
+    "last chance": (
+        "time t in 0..5; state x = 0; control u in [-1, 1]; next(x) = x + u; require final(x) >= 1;"
+        "minimize total(x) + 20",
+        16,
+        -1,
+    ),
     "two goods": (
         "time t in 0..2; state x = 6; control c[2] in [0, inf]; require sum(c) <= x; next(x) = x - sum(c);"
         "maximize total(log(c[1]) + 2*log(c[2]))",

@@ -40,7 +40,11 @@ def _solution(solver: Solver, domain: Domain, found: Refined) -> Solution:
     stage, model, solved = solver.stage, solver.stage.model, found.solved
     assert model.objective is not None
     policy, steps = Policy(solver, solved), domain.steps(_LONGEST)
-    runs = int(np.clip(_SIMULATED / steps, 400, 20_000)) if domain.walker.random else 1
+    runs = (
+        int(np.clip(_SIMULATED / min(steps, 4 * solved.setting.horizon), 400, 20_000))
+        if domain.walker.random
+        else 1
+    )
     solver.run.progress("simulating the policy", 0, None)
     paths = domain.walker(policy, solved.free, runs, steps, solver.run.seed)
     kept = ~paths.broken if not paths.broken.all() else paths.broken
@@ -61,7 +65,7 @@ def _solution(solver: Solver, domain: Domain, found: Refined) -> Solution:
     return Solution(
         objective=solved.objective,
         error=found.error,
-        t=stage.first + np.arange(len(x)),
+        t=np.arange(len(x), dtype=float) + stage.first,
         trajectory=_named(model.x, x.mean(axis=2)) | _named(model.u, controls),
         sd=_named(model.x, x.std(axis=2)) if runs > 1 else {},
         control=_labelled(solver, control) if solved.first else _named(model.u, control),

@@ -101,7 +101,7 @@ class Domain:
             (0, 1) if all(r.firm) else (0, 0.3) if r.firm[0] else (0.7, 1) if r.firm[1] else (0.4, 0.6)
             for r in reals
         ]
-        places = np.reshape([rng.uniform(*span, _RUNS) for span in spans], (len(reals), _RUNS))
+        places = np.reshape([rng.uniform(low, high, _RUNS) for low, high in spans], (len(reals), _RUNS))
         choices = rng.integers(step.controls.space.size, size=_RUNS).astype(float)
 
         def law(time: float, x: Array) -> Array:

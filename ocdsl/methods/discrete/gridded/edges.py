@@ -90,8 +90,8 @@ class _Probe:
     def _least(self, step: Step, axis: int, values: ArrayLike, elapsed: ArrayLike) -> Array:
         stage, real = self._stage, np.tile(self._others, np.size(values))
         real[axis] = np.repeat(values, self._others.shape[1])
-        x = stage.points(real).reshape(len(stage.x), stage.space.size, -1)
-        x = x[:, :: math.ceil(stage.space.size / _MOST_LAYERS)].reshape(len(x), -1)
+        layers = stage.points(real).reshape(len(stage.x), stage.space.size, -1)
+        x = layers[:, :: math.ceil(stage.space.size / _MOST_LAYERS)].reshape(len(layers), -1)
         points = np.vstack([stage.first + np.repeat(elapsed, x.shape[1]), np.tile(x, np.size(elapsed))])
         cost = step.given(step.params(_ORDER, self._scales), _ORDER)({})
         return Search(step.controls, 8 if len(self._scales) < 3 else 2, 1e-2)(cost, points).value

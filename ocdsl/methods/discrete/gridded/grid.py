@@ -40,7 +40,7 @@ class Chart:
     def real(self, y: Array) -> Array:
         (low, high), (below, above) = self.poles, np.isfinite(self.poles)
         choices = [low + (high - low) / (1 + np.exp(-y)), low + np.exp(y), high - np.exp(-y)]
-        return np.select([below & above, below, above], choices, y)
+        return np.asarray(np.select([below & above, below, above], choices, y))
 
 
 @dataclass(frozen=True, eq=False)

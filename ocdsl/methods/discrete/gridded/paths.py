@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocdsl.methods.closed_loop import draw
+from ocdsl.methods.discrete.gridded.grid import Flags
 from ocdsl.methods.discrete.gridded.program import Program, scalars, written_out
 from ocdsl.methods.discrete.gridded.stage import Move, Stage, all_of
 from ocdsl.model.errors import ProblemError
@@ -24,9 +25,9 @@ class Paths:
 
     x: Array  # at (time, state, run)
     u: Array  # at (time, control, run); NaN where the path does not act
-    acting: np.typing.NDArray[np.bool_]  # at (time, run): whether it is asked for a control
+    acting: Flags  # at (time, run): whether it is asked for a control
     terms: Array  # at (term, run)
-    broken: np.typing.NDArray[np.bool_]
+    broken: Flags
     magnitude: float  # the mean of a path's charges, without their signs
     running: float  # the share of the paths that were cut short
 
@@ -53,9 +54,10 @@ class _Mover:
             for exprs in ([move.stops, sure], [allowed, *stage.held(move.successors), *move.costs])
         )
 
-    def before(self, time: float, x: Array, u: Array) -> Array:
+    def before(self, time: float, x: Array, u: Array) -> Flags:
         """Whether each path stops, and whether it may take its control."""
-        return _rows(self._before(dict(zip(self._names, [time, *x, *u], strict=False))), x.shape[1]) != 0
+        found = self._before(dict(zip(self._names, [time, *x, *u], strict=False)))
+        return _rows(found, x.shape[1]).astype(bool)
 
     def __call__(self, time: float, x: Array, u: Array, rng: np.random.Generator) -> list[Array]:
         """Whether each path is allowed, its next state, and each term's charge."""
@@ -82,7 +84,7 @@ class _Mover:
             )
 
 
-_PROPER: dict[str, tuple[str, Callable[..., np.typing.NDArray[np.bool_]]]] = {
+_PROPER: dict[str, tuple[str, Callable[..., Flags]]] = {
     "normal": ("the standard deviation is not at least 0", lambda mean, sd: sd >= 0),
     "uniform": ("the ends are not in order", lambda low, high: np.isfinite(high - low) & (low <= high)),
     "beta": ("the arguments are not positive", lambda a, b: (a > 0) & (b > 0)),

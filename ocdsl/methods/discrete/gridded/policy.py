@@ -188,7 +188,7 @@ class Policy:
         periodic = np.array([s.boundary == "periodic" for s in stage.owners], float)
         times = stage.first + np.arange(stage.steps + 1.0)
         return GridFormula(
-            times, *box, periodic, Formula.of(outputs, stage.time, model.x, params, scalar=scalar)
+            times, box[0], box[1], periodic, Formula.of(outputs, stage.time, model.x, params, scalar=scalar)
         )
 
 

@@ -110,9 +110,9 @@ class Quadrature:
         finite, chances = self._outcomes.decode(_OUTCOME)
         drawn = finite | written_out(real)
         self._elements = [
-            _Element(element, law.name, *substitute_all(arguments, drawn))
+            _Element(element, law.name, substitute(a, drawn), substitute(b, drawn))
             for name, law in real.items()
-            for element, *arguments in zip(scalars(name), *map(entries, law.arguments), strict=True)
+            for element, a, b in zip(scalars(name), *map(entries, law.arguments), strict=True)
         ]
         self._cut(unrolled(substitute_all(watched, drawn)))
         self.axes, weights = [_OUTCOME], [substitute(joint(chances), drawn)]

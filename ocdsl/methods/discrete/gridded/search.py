@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ocdsl.methods.discrete.gridded.controls import Controls
+from ocdsl.methods.discrete.gridded.grid import Flags
 from ocdsl.model.expr import Array
 
 # From points (rows, 1, n), choices (k, n) and places (controls, k, n), to costs (k, n). They broadcast.
@@ -116,7 +117,7 @@ def _stencil(count: int) -> tuple[Array, Array, Array]:
     return offsets, gradient, hessian
 
 
-def _newton(costs: Array, now: Array, low: Array, high: Array, free: Array) -> tuple[Array, Array]:
+def _newton(costs: Array, now: Array, low: Array, high: Array, free: Flags) -> tuple[Array, Array]:
     """The step to the least of the stencil's quadratic, and the cost expected there; all from its centre."""
     count, known = len(now), np.isfinite(costs).all(axis=0)
     rises = np.where(known, costs - costs[0], 0)

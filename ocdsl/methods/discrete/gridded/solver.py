@@ -194,7 +194,7 @@ class Solver:
             return search(cost(values), points)
 
         def held(values: Array, chosen: Chosen) -> Array:
-            return cost(values)(points[:, None], chosen.choice[None], chosen.places[:, None])[0]
+            return cost(values)(points[:, None], chosen.choice[None], chosen.places[:, None]).ravel()
 
         start = points.mean(axis=1, keepdims=True) if self.start is None else self.start
         distances = (((points - start) / np.ptp(points, axis=1, keepdims=True).clip(1e-300)) ** 2).sum(axis=0)

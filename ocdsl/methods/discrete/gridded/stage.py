@@ -128,7 +128,7 @@ class Stage:
 
     @cached_property
     def opening(self) -> Move:
-        controls, laws, raw = [], {}, []
+        controls, laws, raw = [], dict[Expr, Distribution](), []
         for s in self.model.states:
             name = symbol(f"{s.name} at first", "control" if s.start is None else "noise", s.shape)
             controls += [Quantity(name, s.set, s.span)] if s.start is None else []

@@ -104,7 +104,7 @@ def _defined(model: Model, exprs: Sequence[Expr]) -> list[Expr]:
 
     def fussy(e: Expr) -> bool:
         return e.op in ("log", "sqrt") or (
-            e.op == "pow" and e.args[1].constant and model.value(e.args[1]) % 1 > 0
+            e.op == "pow" and e.args[1].constant and float(model.value(e.args[1])) % 1 > 0
         )
 
     nodes = postorder(*unrolled(exprs), children=always)
