@@ -36,13 +36,13 @@ def available_threads() -> int:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
+def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_THREADS, "ocdsl")
 
 
 if hasattr(os, "register_at_fork"):
     # A forked child has the pool but none of its threads.
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=pool.cache_clear)
 
 
 class Crew(NamedTuple):
@@ -138,7 +138,7 @@ class Compiled:
         count = min(tasks, threads or available_threads(), _MOST_THREADS) - 1
         helpers: list[Future[None]] = []
         try:
-            helpers += (_pool().submit(self._work, queue, tasks, False, bound) for _ in range(count))
+            helpers += (pool().submit(self._work, queue, tasks, False, bound) for _ in range(count))
             # This thread comes back to Python after each task, and so hears Ctrl-C.
             self._work(queue, tasks, True, bound)
         finally:

@@ -15,15 +15,13 @@ from ocdsl.methods.sampling.pice import PICE
 from ocdsl.methods.trajectory import DIRECT
 from ocdsl.methods.trajectory.indirect import PMP
 
-METHODS: dict[str, Method[Any]] = {
-    method.name: method
-    for method in (
-        *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
-        *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
-        *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
-        *LEARNERS,
-    )
-}
+_ALL: tuple[Method[Any], ...] = (
+    *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
+    *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
+    *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
+    *LEARNERS,
+)
+METHODS = {method.name: method for method in _ALL}
 
 # With no method named, the first of these runs that fits, with at most that many states.
 AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (

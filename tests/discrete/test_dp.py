@@ -117,3 +117,34 @@ def test_a_small_problem_waits_for_no_compiler(problems):
     code = f"import ocdsl, sys; ocdsl.load({str(problems / 'inventory.oc')!r}).solve()"
     code += "; print('numba' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    ("horizon", "objective"),
+    [
+        ("0..3", "total(cost) + total(t*stock[1]) + final(sum(stock))"),
+        ("0..3", "total(0.9^t*cost)"),
+        ("0..inf", "total(0.9^t*cost)"),
+        ("0..inf", "average(cost) + average(order)"),
+        ("0..inf", "total(cost) + final(7)\nstop when stock[2] == 4 and order == 0"),
+    ],
+)
+def test_shared_afterstates_change_nothing(horizon, objective, monkeypatch):
+    problem = ocdsl.parse(f"""
+        time t in {horizon}
+        state stock[2] in 0..4 = [2, 1]
+        control order in 0..2, sent in 0..1
+        noise demand[2] ~ binomial(2, [0.5, 0.2 + stock[2]/10])
+        next(stock) = max(stock - demand + [order - sent, sent], 0)
+        require sent <= stock[1], demand[2] < 2 or stock[2] + sent + order > 0
+        let cost = (order^2 + sqrt(stock[1] - sent) + 3*sum(max(demand - stock - [order - sent, sent], 0)))/2
+        minimize {objective}
+    """)
+    plain = problem.solve()
+    monkeypatch.setattr("ocdsl.methods.discrete.tabulation._INTERPRETED", 0)
+    monkeypatch.setattr("ocdsl.methods.discrete.mdp._SMALL_STATES", 0)
+    monkeypatch.setattr("ocdsl.methods.discrete.induction.MOST_TABLED", 0)
+    shared = problem.solve()
+    assert shared.table["(value)"] == pytest.approx(plain.table["(value)"], rel=2e-6)
+    assert shared.terms == pytest.approx(plain.terms, rel=2e-6)
+    assert shared.diagnostics.get("transitions", 0) < plain.diagnostics.get("transitions", 1)

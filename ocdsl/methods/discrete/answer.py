@@ -17,7 +17,7 @@ from ocdsl.results.formulas import Formula, as_params
 from ocdsl.results.solution import Solution, SolveError
 
 _SHOWN_STEPS, _FOLLOWED = 100, 2e6  # of a path with no end: steps, and states over all of them
-_MOST_TABLED = 10**5  # rows
+MOST_TABLED = 10**5  # rows
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ def solution(tabulator: Tabulator, plan: Plan) -> Solution:
         + constants
         + np.array([stage.at_states(t.initial, first, states) @ chances for t in stage.terms])
     )
+    terms = terms if len(terms) > 1 else objective + constants
     control = _controls(stage, plan.controls[0, states])
     alike = bool((control == control[0]).all() or len(states) == 1)
     start = stage.controls.named(control[0]) if alike else _named(model.u, path.means[0, size(model.x) :])
@@ -113,17 +114,27 @@ class _Path:
             followed += len(states) * model.endless
             if time == last or followed > _FOLLOWED:
                 break
-            rows = tabulator.rows(states * stage.controls.size + controls.clip(0), time)
-            self.terms += chances @ rows.costs[:, :-1]
-            stopped, flows = ~rows.chance.any(axis=1), chances[:, None] * rows.chance
+            if plan.terms is None and len(stage.terms) > 1:
+                self.terms += chances @ tabulator.term_costs(states, controls, time)
+            begin, later, odds = tabulator.moves(states, controls, time)
+            stopped, flows = np.diff(begin) == 0, np.repeat(chances, np.diff(begin)) * odds
             rested += [chances[stopped] @ x[stopped], chances[stopped] @ x[stopped] ** 2]
-            states, places = np.unique(rows.next[flows > 0].astype(np.int64), return_inverse=True)
-            chances = np.bincount(places, flows[flows > 0], len(states)).astype(float)
+            states, chances = _gathered(later, flows)
             if not len(states):
                 break
         self.means = np.array(means)
         variances = np.array(squares) - self.means[:, : size(model.x)] ** 2
         self.spreads = np.sqrt(np.where(variances > 1e-13 * np.array(squares), variances, 0))
+
+
+def _gathered(states: Integers, chances: Array) -> tuple[Integers, Array]:
+    """Each state that has any chance, once."""
+    if len(states) and 20 * len(states) > np.ptp(states):
+        distinct, places = np.arange(states.min(), states.max() + 1), states - states.min()
+    else:
+        distinct, places = np.unique(states.astype(np.int64), return_inverse=True)
+    sums = np.bincount(places, chances, len(distinct)).astype(float)
+    return distinct[sums > 0], sums[sums > 0]
 
 
 def _controls(stage: Stage, numbers: Integers) -> Array:
@@ -137,9 +148,9 @@ def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
 def _table(stage: Stage, plan: Plan) -> dict[str, Array]:
     """Every time if that is not too many rows, or else the first."""
     model, count = stage.model, stage.states.size
-    if count > _MOST_TABLED:
+    if count > MOST_TABLED:
         return {}
-    times = len(plan.controls) if count * len(plan.controls) <= _MOST_TABLED else 1
+    times = len(plan.controls) if count * len(plan.controls) <= MOST_TABLED else 1
     step, state = np.divmod(np.arange(times * count), count)
     columns = {} if model.endless else {model.time.symbol.name: model.value(model.time.start) + step}
     columns |= stage.states.named(stage.states.values(state))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ocdsl.methods.discrete.loops import quick, relax, sweep
+from ocdsl.methods.discrete.loops import choose, expect, in_parts, quick, relax, sweep
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.model.expr import Array
 
@@ -19,8 +19,9 @@ def backed_up(mdp: Mdp, discount: float, values: Array, policy: Integers, slack:
         better = least < np.append(pair_values, np.inf)[policy] - slack
         policy[better] = best[better]
         return np.where(best >= 0, least, values)
-    out = values.copy()
-    quick(sweep, False)(mdp.arrays, discount, slack, values, out, policy, 1)
+    out, ahead = values.copy(), np.empty(len(mdp.begin) - 1)
+    in_parts(expect, len(ahead), mdp.begin, mdp.next, mdp.chance, discount * values, ahead)
+    in_parts(choose, mdp.size, mdp.first, mdp.cost, mdp.row, ahead, float(slack), out, policy)
     return out
 
 
@@ -31,7 +32,8 @@ def swept(mdp: Mdp, discount: float, values: Array, policy: Integers, slack: flo
         if mdp.small:
             values = backed_up(mdp, discount, values, policy, slack)
         else:
-            quick(sweep, False)(mdp.arrays, discount, slack, values, values, policy, (-1) ** k)
+            arrays = mdp.first, mdp.cost, mdp.begin, mdp.next, mdp.chance
+            quick(sweep, False)(arrays, mdp.row, float(discount), float(slack), values, policy, (-1) ** k)
     return values
 
 

@@ -37,10 +37,10 @@ class Answer:
         """For the Mdp of which this one had only these pairs."""
         return replace(self, policy=np.append(pairs, -1)[self.policy])
 
-    def pair_values(self, mdp: Mdp, discount: float) -> Array:
-        """Those that tell a state's pairs apart."""
+    def pair_values(self, mdp: Mdp, discount: float, first: int = 0) -> Array:
+        """Those that tell a state's pairs apart, for the pairs from the `first` on."""
         found = mdp.pair_values(self.values if self.relative is None else self.relative, discount)
-        return found if self.among is None else np.where(self.among, found, np.inf)
+        return found if self.among is None else np.where(self.among[first:][: len(found)], found, np.inf)
 
 
 def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:

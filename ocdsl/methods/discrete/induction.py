@@ -4,7 +4,8 @@ import numpy as np
 
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods.discrete import DpOptions
-from ocdsl.methods.discrete.answer import Plan, best_start, solution
+from ocdsl.methods.discrete.answer import MOST_TABLED, Plan, best_start, solution
+from ocdsl.methods.discrete.bellman import backed_up
 from ocdsl.methods.discrete.stage import Stage, stage
 from ocdsl.methods.discrete.tabulation import Tabulator
 from ocdsl.methods.method import Run
@@ -38,22 +39,30 @@ def solve(model: Model, options: DpOptions, run: Run) -> Solution:
     tabulator = Tabulator(built, options.threads, run, 1 if steady else steps)
     values = np.empty((steps + 1, built.states.size))
     controls, ties = (np.full((max(steps, 1), built.states.size), -1, np.int32) for _ in range(2))
-    values[steps], reach, tied = due(built, last), 0.0, np.zeros(0, int)
-    mdp = once = tabulator.mdp(first) if steady and steps else None
+    values[steps], reach = due(built, last), 0.0
+    once = tabulator.mdp(first, shared=True) if steady and steps else None
+    # Ties show in the table, which for a large problem holds only the first time.
+    tabled, rivals = values[1:].size <= MOST_TABLED, np.zeros(0, int)
     for step in reversed(range(steps)):
         run.progress("going backwards", steps - step, steps)
-        mdp = once.scaled((built.discount or 1) ** step) if once else tabulator.mdp(first + step)
-        pair_values = mdp.pair_values(values[step + 1])
-        least = mdp.least(pair_values)[0]
-        best = mdp.tied(pair_values, least)
-        pairs, ties[step] = mdp.first_of(best), np.bincount(mdp.state[best], minlength=mdp.size)
+        mdp, scale = once or tabulator.mdp(first + step, shared=True), (built.discount or 1) ** step
+        if tabled or tabulator.small or not step or scale < 1e-100:
+            mdp = mdp.scaled(scale)
+            pair_values = mdp.pair_values(values[step + 1])
+            least = mdp.least(pair_values)[0]
+            best = mdp.tied(pair_values, least)
+            pairs, ties[step] = mdp.first_of(best), np.bincount(mdp.state[best], minlength=mdp.size)
+        else:
+            pairs = np.full(mdp.size, -1, np.int64)
+            least = scale * backed_up(mdp, 1, values[step + 1] / scale, pairs, 0)
+            least[pairs < 0] = np.inf
         values[step], controls[step] = least + due(built, first + step), mdp.controls(pairs)
         reach += float(abs(values[step][np.isfinite(values[step])]).max(initial=0))
-    if mdp and len(states := best_start(built, values[0])[0]) == 1:
-        tied = mdp.control[best & (mdp.state == states[0])]
+    if steps and len(states := best_start(built, values[0])[0]) == 1:
+        rivals = mdp.control[best & (mdp.state == states[0])]
     money = built.money(first + np.arange(steps + 1.0))[:, None]
     error = reach * built.rounding
-    figures = {"ties": [built.controls.shown(control) for control in tied]} if len(tied) > 1 else {}
+    figures = {"ties": [built.controls.shown(control) for control in rivals]} if len(rivals) > 1 else {}
     return solution(tabulator, Plan(controls, values / money, ties, values[0], error, diagnostics=figures))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ocdsl.derive.structure import Feature, features
 from ocdsl.methods.discrete import IterationOptions, criteria
-from ocdsl.methods.discrete.answer import Plan, best_start, solution
+from ocdsl.methods.discrete.answer import MOST_TABLED, Plan, best_start, solution
 from ocdsl.methods.discrete.criteria import Answer, Iteration
 from ocdsl.methods.discrete.mdp import Integers, Mdp, firsts
 from ocdsl.methods.discrete.stage import Stage, steady
@@ -33,16 +33,20 @@ def criterion(built: Stage) -> Callable[[Mdp, Iteration], Answer]:
 def solve(model: Model, options: IterationOptions, run: Run, *, evaluates: bool) -> Solution:
     built, first = steady(model), float(model.value(model.time.start))
     tabulator = Tabulator(built, options.threads, run)
-    mdp = tabulator.mdp(first)
+    mdp = tabulator.mdp(first, shared=True)
     how = iteration(built, mdp, options, run, evaluates=evaluates)
     found = criterion(built)(mdp, how)
     if criterion(built) is criteria.total:
         refuse_endless_cost(built, mdp, found)
-    pair_values = found.pair_values(mdp, built.discount or 1)
-    tied = mdp.tied(pair_values, mdp.least(pair_values)[0], 2 * found.error)
-    ties = np.maximum(np.bincount(mdp.state[tied], minlength=mdp.size), found.policy >= 0)
     starts, controls = best_start(built, found.values)[0], mdp.controls(found.policy)
-    names = [built.controls.shown(c) for c in mdp.control[tied & (mdp.state == starts[0])][:100] if c >= 0]
+    # Only the table shows every state's ties.
+    shown = slice(0, mdp.size) if mdp.size <= MOST_TABLED else slice(starts[0], starts[0] + 1)
+    part, ties = mdp.of_states(shown), np.ones(mdp.size, int)
+    pair_values = found.pair_values(part, built.discount or 1, mdp.first[shown.start])
+    tied = part.tied(pair_values, part.least(pair_values)[0], 2 * found.error)
+    ties[shown] = np.maximum(np.bincount(part.state[tied], minlength=part.size), found.policy[shown] >= 0)
+    rivals = part.control[tied & (part.state == starts[0] - shown.start)]
+    names = [built.controls.shown(control) for control in rivals[:100] if control >= 0]
     figures = {"transitions": len(mdp.next), "iterations": found.iterations}
     plan = Plan(
         controls=controls[None],
@@ -92,14 +96,12 @@ def term_values(tabulator: Tabulator, controls: Integers, values: Array) -> Arra
     moving = [k for k, t in enumerate(built.terms) if {t.running, t.average, t.terminal} != {ZERO}]
     terms = np.zeros((len(built.terms), len(values)))
     if moving[1:]:
-        pairs = states * built.controls.size + controls[states].clip(0)
-        rows = tabulator.rows(pairs, float(built.model.value(built.model.time.start)))
-        some = rows.chance > _NEGLIGIBLE
-        begin, later, chance = np.append(0, some.sum(axis=1).cumsum()), rows.next[some], rows.chance[some]
+        taken = states, controls[states], float(built.model.value(built.model.time.start))
+        costs, (begin, later, chance) = tabulator.term_costs(*taken), tabulator.moves(*taken)
+        some = chance > _NEGLIGIBLE
+        entries = np.append(0, some.cumsum())[begin], later[some], chance[some]
         for k in moving[1:]:
-            chain = Mdp(
-                firsts(states, len(values)), controls[states], rows.costs[:, k].copy(), begin, later, chance
-            )
+            chain = Mdp(firsts(states, len(values)), controls[states], costs[:, k].copy(), *entries)
             terms[k] = criterion(built)(chain, _EXACTLY).values
     with np.errstate(invalid="ignore"):
         terms[moving[:1]] = values - terms.sum(axis=0)

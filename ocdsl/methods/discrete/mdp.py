@@ -26,6 +26,7 @@ class Mdp:
     begin: Integers
     next: Integers
     chance: Array  # above 0, and adding up to 1 over a pair
+    row: Integers | None = None  # if pairs share their entries, the place of each in `begin`; row 0 has none
 
     @property
     def size(self) -> int:
@@ -36,14 +37,18 @@ class Mdp:
         """Whether it is solved before a compiler could have started."""
         return self.size <= _SMALL_STATES and len(self.next) <= _SMALL_ENTRIES
 
-    @property
-    def arrays(self) -> tuple[Integers, Array, Integers, Integers, Array]:
-        return self.first, self.cost, self.begin, self.next, self.chance
+    @cached_property
+    def unshared(self) -> "Mdp":
+        return (
+            self
+            if self.row is None
+            else Mdp(self.first, self.control, self.cost, *self.rows(np.arange(len(self.cost))))
+        )
 
     @cached_property
     def stops(self) -> NDArray[np.bool_]:
         """Of each pair."""
-        return np.asarray(self.begin[1:] == self.begin[:-1])
+        return np.asarray(self.begin[1:] == self.begin[:-1] if self.row is None else self.row == 0)
 
     @cached_property
     def state(self) -> Integers:
@@ -53,7 +58,8 @@ class Mdp:
     def pair_values(self, values: Array, discount: float = 1) -> Array:
         """Each pair's cost, if these are the values after it."""
         ahead = _reduced(np.add, self.chance * values[self.next], self.begin, 0)
-        return np.asarray(self.cost + np.where(np.isinf(ahead), ahead, discount * ahead))
+        ahead = np.where(np.isinf(ahead), ahead, discount * ahead)
+        return np.asarray(self.cost + (ahead if self.row is None else ahead[self.row]))
 
     def chosen(self, policy: Integers, values: Array, discount: float) -> Array:
         """`pair_values` of a policy's pairs alone."""
@@ -82,13 +88,14 @@ class Mdp:
 
     def controls(self, pairs: Integers) -> Integers:
         """-1 for a pair of -1."""
-        return np.append(self.control, -1)[pairs]
+        return np.where(pairs < 0, -1, self.control[pairs]) if len(self.control) else np.full(len(pairs), -1)
 
     def rows(self, pairs: Integers) -> tuple[Integers, Integers, Array]:
         """`begin`, `next` and `chance` for these pairs. A pair of -1 has no entries."""
-        counts = np.where(pairs < 0, 0, self.begin[pairs + 1] - self.begin[pairs])
+        rows = pairs if self.row is None else self.row[pairs]
+        counts = np.where(pairs < 0, 0, self.begin[rows + 1] - self.begin[rows])
         begin = np.append(0, counts.cumsum())
-        entries = np.repeat(self.begin[pairs] - begin[:-1], counts) + np.arange(begin[-1])
+        entries = np.repeat(self.begin[rows] - begin[:-1], counts) + np.arange(begin[-1])
         return begin, self.next[entries], self.chance[entries]
 
     def scaled(self, factor: float) -> "Mdp":
@@ -98,21 +105,49 @@ class Mdp:
         """With just these pairs, which are in order."""
         if len(pairs) == len(self.cost):
             return self
+        kept = firsts(self.state[pairs], self.size), self.control[pairs], self.cost[pairs]
+        if self.row is None:
+            return Mdp(*kept, *self.rows(pairs))
+        return Mdp(*kept, self.begin, self.next, self.chance, self.row[pairs])
+
+    def of_states(self, states: slice) -> "Mdp":
+        """Just these, numbered from 0. The next states keep their numbers."""
+        if states == slice(0, self.size):
+            return self
+        first = self.first[states.start : states.stop + 1]
+        pairs = np.arange(first[0], first[-1])
+        return Mdp(first - first[0], self.control[pairs], self.cost[pairs], *self.rows(pairs))
+
+    def with_single_stops(self) -> "Mdp":
+        """For states that stop whatever is chosen: each keeps one pair, with no control."""
+        stops = np.flatnonzero(self.stops)
+        spare = stops[self.control[stops] > 0]
+        control = self.control.copy()
+        control[stops] = -1
         return Mdp(
-            firsts(self.state[pairs], self.size), self.control[pairs], self.cost[pairs], *self.rows(pairs)
+            self.first - np.searchsorted(spare, self.first),
+            np.delete(control, spare),
+            np.delete(self.cost, spare),
+            np.delete(self.begin, spare) if self.row is None else self.begin,
+            self.next,
+            self.chance,
+            None if self.row is None else np.delete(self.row, spare),
         )
 
     def with_stops(self, states: Integers, costs: Array, meaning: Integers) -> tuple["Mdp", Integers]:
         """With a pair that stops for each of these rising states; and the pair that each stands for."""
+        if not len(states):
+            return self, np.arange(len(self.cost))
         places = self.first[states]
         origin = np.insert(np.arange(len(self.cost)), places, meaning)
         longer = Mdp(
             firsts(self.state[origin], self.size),
             self.control[origin],
             np.insert(self.cost, places, costs),
-            np.insert(self.begin, places, self.begin[places]),
+            np.insert(self.begin, places, self.begin[places]) if self.row is None else self.begin,
             self.next,
             self.chance,
+            None if self.row is None else np.insert(self.row, places, 0),
         )
         return longer, origin
 

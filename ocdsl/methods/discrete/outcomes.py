@@ -8,7 +8,7 @@ from ocdsl.methods.discrete.space import digits, looked_up
 from ocdsl.methods.sampling.laws import log_density
 from ocdsl.model.arrays import row
 from ocdsl.model.expr import Expr
-from ocdsl.model.graph import ONE, ZERO, apply, combine, index, stack, tabulate, where
+from ocdsl.model.graph import ONE, ZERO, apply, combine, index, opened, stack, tabulate, where
 from ocdsl.model.model import Distribution
 
 _MOST_ELEMENTS = 62
@@ -65,7 +65,7 @@ def _count(law: Distribution, greatest: Callable[[Expr], float]) -> int:
 
 def _outcome(law: Distribution, digit: Expr, count: int) -> tuple[Expr, Expr]:
     if law.name == "choice":
-        return looked_up(law.arguments[0], digit), looked_up(law.arguments[1], digit)
+        return opened(looked_up(law.arguments[0], digit)), opened(looked_up(law.arguments[1], digit))
     if law.name == "bernoulli":
         return digit, where(apply("eq", digit, 1), law.arguments[0], 1 - law.arguments[0])
     if all(argument.constant for argument in law.arguments):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -96,7 +97,11 @@ class Space:
 
     def values(self, numbers: ArrayLike) -> Array:
         """The flat point for each number of a vector."""
-        return flatten(self.model.at({_NUMBER: numbers}), list(self.decode(_NUMBER).values()))
+        return flatten(self.model.at({_NUMBER: numbers}), self._decoded)
+
+    @cached_property
+    def _decoded(self) -> list[Expr]:
+        return list(self.decode(_NUMBER).values())
 
     def numbers(self, flat: Array) -> Array:
         """Of each row; -1 for one that is no point."""

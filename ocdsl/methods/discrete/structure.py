@@ -16,8 +16,13 @@ class Graph:
 
     def lasting(self, kept: Flags) -> Flags:
         """Those of these pairs with which a path can keep to these pairs for ever, or stop."""
-        left, kept = np.bincount(self.mdp.state[kept], minlength=self.mdp.size), kept.copy()
-        if not left.all():
+        left = (
+            np.diff(self.mdp.first)
+            if kept.all()
+            else np.bincount(self.mdp.state[kept], minlength=self.mdp.size)
+        )
+        kept = kept.copy()
+        if kept.any() and not left.all():
             quick(prune, self.mdp.small)(kept, left, self.mdp.state, *self._arrivals)
         return kept
 
@@ -41,7 +46,7 @@ class Graph:
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        mdp, kept = self.mdp, ~self.mdp.stops
+        mdp, kept = self.mdp.unshared, ~self.mdp.stops
         pair = np.repeat(np.arange(len(kept)), np.diff(mdp.begin))
         source = mdp.state[pair]
         while True:
@@ -56,4 +61,5 @@ class Graph:
 
     @cached_property
     def _arrivals(self) -> tuple[Integers, Integers]:
-        return quick(arrivals, self.mdp.small)(self.mdp.begin, self.mdp.next, self.mdp.size)
+        mdp = self.mdp.unshared
+        return quick(arrivals, mdp.small)(mdp.begin, mdp.next, mdp.size)

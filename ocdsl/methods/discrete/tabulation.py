@@ -1,28 +1,25 @@
-"""Running a Stage over its pairs, in a kernel that is compiled only if the problem is large."""
+"""Building an Mdp from a Stage, and finding the file's mistakes on the way."""
 
-import math
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from ocdsl.lowering.kernel import Lowering
-from ocdsl.methods.discrete.mdp import Integers, Mdp, firsts
+from ocdsl.methods.discrete.afterstates import Halves, halves
+from ocdsl.methods.discrete.loops import Flags, quick, recognise
+from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.methods.discrete.stage import OUTCOME, PAIR, Stage
+from ocdsl.methods.discrete.transitions import pair_kernel
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.faults import source_of_nan
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
-from ocdsl.model.graph import INF, ONE, ZERO, apply, combine, substitute, where
-from ocdsl_codegen import BOOL, F64, I32, I64, Kernel, compile_kernel, select, vector_lanes
-from ocdsl_codegen.targets.numpy import evaluate
 from ocdsl_grammar import Diagnostic
 
 _INTERPRETED = 1e6  # entries over all the steps; NumPy is through them before numba has been imported
-_CHUNK, _TASK, _MOST_LANES = 2**21, 2**15, 4096  # the first two in entries
+_CHUNK, _GREATEST_CHUNK = 2**20, 2**25  # in entries
 _PAIR_BYTES, _ENTRY_BYTES = 60, 30  # with what a solver keeps beside them
 
 
@@ -45,71 +42,151 @@ class Tabulator:
         self.stage, self.threads, self.progress = stage, threads, (run or Run()).progress
         self.pairs, self.outcomes = stage.states.size * stage.controls.size, stage.outcomes.size
         self.small = max(self.pairs, 500) * self.outcomes * steps <= _INTERPRETED
-        lanes = min(_MOST_LANES, 1 << (self.pairs - 1).bit_length()) if self.small else 2 * vector_lanes(F64)
-        self._lanes, (self._tables, self._launch) = lanes, _launcher(stage, lanes, self.small)
+        self._first = float(stage.model.value(stage.model.time.start))
+        self._steady: tuple[Flags, Mdp] | None = (
+            None  # the allowed pairs and the Mdp, if they hold at all times
+        )
 
     def rows(self, pairs: Integers, time: float) -> Rows:
-        count, blocks = len(pairs), math.ceil(_TASK / self.outcomes / self._lanes)
-        rows = Rows(
-            np.empty((count, len(self.stage.terms) + 1)),
-            np.empty(count),
-            np.empty((count, self.outcomes), np.int32),
-            np.empty((count, self.outcomes)),
-        )
-        blocks = min(blocks, math.ceil(count / self._lanes))
-        given = vars(rows) | {"pairs": pairs, "count": count, "time": time, "blocks": blocks}
-        if count:
-            self._launch(math.ceil(count / self._lanes / blocks), self._tables | given, self.threads)
+        if self.small and self.stage.discount:
+            rows = Rows(*(column[pairs] for column in vars(self._every_row).values()))
+            rows.costs[:, :-1] *= self.stage.discount ** (time - self._first)
+        else:
+            rows = self._run(pairs, time)
         self._check(pairs, time, rows)
         return rows
 
-    def mdp(self, time: float) -> Mdp:
-        """Raises ProblemError if it is too large, or undefined anywhere."""
-        controls, parts = self.stage.controls.size, []
-        self._check_size(time)
-        for start in range(0, self.pairs, max(1, _CHUNK // self.outcomes)):
-            self.progress("building the model", start, self.pairs)
-            pairs = np.arange(start, min(start + max(1, _CHUNK // self.outcomes), self.pairs))
-            rows = self.rows(pairs, time)
-            state, control = np.divmod(pairs, controls)
-            cost = rows.costs @ np.ones(rows.costs.shape[1])
-            kept, some = rows.costs[:, -1] == 0, rows.chance > 0
-            kept &= cost < np.inf
-            if self.stage.model.stop and not self.stage.model.stop.condition.mentions("control"):
-                stopped = ~some.any(axis=1)
-                kept &= ~stopped | (control == 0)
-                control[stopped] = -1
-            if not kept.all():
-                some &= kept[:, None]
-            counts = np.count_nonzero(some, axis=1)[kept]
-            parts.append(
-                (
-                    state[kept],
-                    control[kept].astype(np.int32),
-                    cost[kept],
-                    counts,
-                    rows.next[some],
-                    rows.chance[some],
-                )
-            )
-        state, control, cost, counts, later, chance = map(np.concatenate, zip(*parts, strict=True))
-        return Mdp(
-            firsts(state, self.stage.states.size), control, cost, np.append(0, counts.cumsum()), later, chance
+    def mdp(self, time: float, *, shared: bool = False) -> Mdp:
+        """Raises ProblemError if it is too large, or undefined anywhere. `shared` lets pairs share rows."""
+        count, stop = self.stage.controls.size, self.stage.model.stop
+        parts = halves(self.stage) if not self.small else None
+        kept, mdp = self._shared(parts, time) if parts else self._packed(range(self.pairs), time)
+        allowed = kept.reshape(-1, count)
+        first = np.append(0, np.count_nonzero(allowed, axis=1).cumsum())
+        mdp = replace(
+            mdp,
+            first=first,
+            control=np.broadcast_to(np.arange(count, dtype=np.int32), allowed.shape)[allowed],
         )
+        mdp = mdp.with_single_stops() if stop and not stop.condition.mentions("control") else mdp
+        self._steady = (allowed, mdp) if self.stage.discount else None
+        return mdp if shared else mdp.unshared
 
-    def _check_size(self, time: float) -> None:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
-        if self.pairs * (_PAIR_BYTES + _ENTRY_BYTES * self.outcomes) < memory / 2:
-            return
-        rows = self.rows(
-            np.random.default_rng(0).integers(self.pairs, size=max(16, _CHUNK // self.outcomes)), time
+    def moves(self, states: Integers, controls: Integers, time: float) -> tuple[Integers, Integers, Array]:
+        """`Mdp.rows` of pairs that are allowed. A control of -1 is that of a state that stops."""
+        if self._steady is None:
+            table = self._packed(states * self.stage.controls.size + controls.clip(0), time)[1]
+            return table.begin, table.next, table.chance
+        allowed, mdp = self._steady
+        earlier = allowed[states] & (np.arange(allowed.shape[1]) < controls[:, None])
+        return mdp.rows(mdp.first[states] + np.count_nonzero(earlier, axis=1))
+
+    def term_costs(self, states: Integers, controls: Integers, time: float) -> Array:
+        """By pair and term."""
+        chunks = self._chunks(states * self.stage.controls.size + controls.clip(0), self.outcomes)
+        costs = [self.rows(pairs, time).costs[:, :-1] for _, pairs in chunks]
+        return np.concatenate([np.zeros((0, len(self.stage.terms))), *costs])
+
+    @cached_property
+    def _every_row(self) -> Rows:
+        return self._run(np.arange(self.pairs), self._first)
+
+    def _run(self, pairs: Integers, time: float) -> Rows:
+        count, by_outcome = len(pairs), (len(pairs), self.outcomes)
+        costs = np.empty((count, len(self.stage.terms) + 1))
+        rows = Rows(costs, np.empty(count), np.empty(by_outcome, np.int32), np.empty(by_outcome))
+        pair_kernel(self.stage, self.small)(pairs, time, vars(rows), self.threads)
+        return rows
+
+    def _chunks(self, pairs: range | Integers, width: int) -> Iterator[tuple[slice, Integers]]:
+        size = max(_CHUNK // width, min(64, _GREATEST_CHUNK // width), 1)
+        for start in range(0, len(pairs), size):
+            self.progress("building the model", start, len(pairs))
+            some = pairs[start : start + size]
+            yield (
+                slice(start, start + size),
+                np.arange(some.start, some.stop) if isinstance(some, range) else some,
+            )
+
+    def _packed(self, pairs: range | Integers, time: float) -> tuple[Flags, Mdp]:
+        """Which of these pairs are allowed, and an Mdp of those that lacks its `first` and `control`."""
+        room = self._room(pairs, time)
+        kept, cost, begin = (
+            np.empty(len(pairs), bool),
+            np.empty(len(pairs)),
+            np.zeros(len(pairs) + 1, np.int64),
         )
-        allowed = rows.costs[:, -1] == 0
-        entries = self.pairs * np.mean((rows.chance > 0).sum(axis=1) * allowed)
-        if (need := self.pairs * allowed.mean() * _PAIR_BYTES + entries * _ENTRY_BYTES) > memory:
+        later, chance, done = np.empty(room, np.int32), np.empty(room), 0
+        for place, some in self._chunks(pairs, self.outcomes):
+            kept[place], costs, counts, nexts, chances = self._entries(some, time)
+            if (end := begin[done] + len(nexts)) > len(later):
+                later, chance = np.resize(later, end * 3 // 2), np.resize(chance, end * 3 // 2)
+            later[begin[done] : end], chance[begin[done] : end] = nexts, chances
+            begin[done + 1 :][: len(costs)], cost[done:][: len(costs)] = begin[done] + counts.cumsum(), costs
+            done += len(costs)
+        end = begin[done]
+        return kept, Mdp(begin[:0], begin[:0], cost[:done], begin[: done + 1], later[:end], chance[:end])
+
+    def _entries(self, pairs: Integers, time: float) -> tuple[Flags, Array, Integers, Integers, Array]:
+        """Which are allowed; and of those the costs, the numbers of entries, and the entries."""
+        rows, size = self.rows(pairs, time), self.stage.states.size
+        cost, later, chance = rows.costs @ np.ones(rows.costs.shape[1]), rows.next, rows.chance
+        kept = (rows.costs[:, -1] == 0) & (cost < np.inf)
+        if not kept.all():
+            cost, later, chance = cost[kept], later[kept], chance[kept]
+        if size < self.outcomes:  # outcomes with one next state are merged
+            places = later.clip(0, size - 1) + size * np.arange(len(cost))[:, None]
+            sums = np.bincount(places.ravel(), chance.ravel(), len(cost) * size)
+            chance = np.asarray(sums, float).reshape(-1, size)
+            later = np.broadcast_to(np.arange(size, dtype=np.int32), chance.shape)
+        if (some := chance > 0).all():
+            return kept, cost, np.full(len(cost), chance.shape[1]), later.ravel(), chance.ravel()
+        return kept, cost, np.einsum("ij->i", some, dtype=np.int64), later[some], chance[some]
+
+    def _shared(self, parts: Halves, time: float) -> tuple[Flags, Mdp]:
+        """Like `_packed`, but the noise is run only on the first pair of each afterstate."""
+        self._refuse_beyond_memory(self.pairs, 0)
+        width, kernel = len(parts.before), pair_kernel(self.stage, False, tuple(parts.before))
+        cost, row = np.empty(self.pairs), np.empty(self.pairs, np.int32)
+        # Row 0 is that of stops. Only the part of these that is used takes memory.
+        keys, examples = np.empty((self.pairs + 1, width - 2), np.int64), np.empty(self.pairs + 1, np.int64)
+        slots: Integers = np.zeros(0, np.int32)
+        count = 1
+        for place, some in self._chunks(range(self.pairs), 8):
+            columns = np.empty((len(some), width))
+            kernel(some, time, {"columns": columns}, self.threads)
+            cost[place] = columns[:, 0]
+            slots, count = quick(recognise, False)(columns, some, keys, examples, slots, count, row[place])
+        possible, table = Tabulator(parts.after, self.threads, Run(progress=self.progress))._packed(
+            examples[1:count], time
+        )
+        noisy = np.append(0.0, np.full(count - 1, np.inf))
+        noisy[1:][possible] = table.cost
+        with np.errstate(invalid="ignore"):
+            kept = (cost != np.inf) & (noisy != np.inf)[row]
+            cost, row = cost[kept], row[kept]
+            cost += noisy[row]
+        if np.isnan(cost).any():
+            raise self._undefined(int(np.flatnonzero(kept)[np.isnan(cost)][0]), time)
+        row = np.append(0, possible.cumsum()).astype(np.int32)[row]
+        return kept, replace(table, cost=cost, begin=np.append(0, table.begin), row=row)
+
+    def _room(self, pairs: range | Integers, time: float) -> int:
+        """For the entries. If they might not fit, a sample says how many there are."""
+        most = len(pairs) * min(self.outcomes, self.stage.states.size)
+        if len(pairs) * _PAIR_BYTES + most * _ENTRY_BYTES < _memory() / 2:
+            return most
+        places = np.random.default_rng(0).integers(len(pairs), size=max(16, _CHUNK // self.outcomes))
+        kept, _, counts, _, _ = self._entries(np.array([pairs[place] for place in places.tolist()]), time)
+        entries = len(pairs) * counts.sum() / len(kept)
+        self._refuse_beyond_memory(len(pairs) * kept.mean(), entries)
+        return int(min(most, 1.2 * entries))
+
+    def _refuse_beyond_memory(self, pairs: float, entries: float) -> None:
+        if (need := pairs * _PAIR_BYTES + entries * _ENTRY_BYTES) > _memory():
             raise ProblemError(
-                f"{self.stage.states.size:,} states with about {entries:.3g} transitions need "
-                f"{need / 1e9:.3g} GB, and this machine has {memory / 1e9:.3g}"
+                f"{self.stage.states.size:,} states with about {max(pairs, entries):.3g} transitions need "
+                f"{need / 1e9:.3g} GB, and this machine has {_memory() / 1e9:.3g}"
             )
 
     def _check(self, pairs: Integers, time: float, rows: Rows) -> None:
@@ -154,50 +231,5 @@ class Tabulator:
         return ProblemError.at(model.source, Diagnostic(span, message, "rule that out with a `require`"))
 
 
-@lru_cache(maxsize=8)
-def _launcher(stage: Stage, lanes: int, interpreted: bool) -> tuple[dict[str, Any], Callable[..., None]]:
-    kernel, lowering = _kernel(stage, lanes)
-
-    def interpret(tasks: int, arguments: Mapping[str, Any], threads: int | None) -> None:
-        evaluate(kernel, tasks, arguments)
-
-    return lowering.arguments(
-        stage.model.value, stage.model.value
-    ), interpret if interpreted else compile_kernel(kernel)
-
-
-def _kernel(stage: Stage, lanes: int) -> tuple[Kernel, Lowering]:
-    k, model, outcomes = Kernel("transitions", lanes), stage.model, stage.outcomes.size
-    lowering, count, time = Lowering(k, F64, exact=True), k.scalar("count", I32), k.scalar("time", F64)
-    pairs, costs, totals = k.input("pairs", I64), k.output("costs", F64), k.output("total", F64)
-    later, chances = k.output("next", I32), k.output("chance", F64)
-    number, inside = stage.arrival
-    # A next state that is NaN is a mistake of the file. One outside the set only forbids the step.
-    undefined = apply("ne", number, number)
-    acts = substitute(combine("and", [ONE, *stage.acts]), stage.point)
-    charges = [*stage.charges, where(apply("and", acts, apply("or", undefined, inside)), ZERO, INF)]
-    ends = [term.terminal if model.stop else ZERO for term in stage.terms]
-    ends = [substitute(e, stage.point) for e in (*ends, stage.required.terminal if model.stop else ZERO)]
-    with k.paths(k.scalar("blocks", I32)) as path:
-        place = select(path < count.astype(I64), path.astype(I32), -1)
-        scope = lowering.scope({PAIR: pairs[place].astype(F64), model.time.symbol: time})
-        stops, total = scope(stage.stops, BOOL), k.variable(k.value(0, F64))
-        sums, lost = [k.variable(k.value(0, F64)) for _ in charges], k.variable(k.value(False, BOOL))
-        with k.loop(outcomes) as outcome:
-            inner = scope.inside({OUTCOME: outcome.astype(F64)})
-            chance, entry = (
-                select(stops, 0, inner(stage.chance)),
-                select(place < 0, -1, place * outcomes + outcome),
-            )
-            total.value += chance
-            for mean, charge in zip(sums, charges, strict=True):
-                mean.value += select(chance > 0, chance * inner(charge), 0)
-            lost.value |= (chance > 0) & inner(undefined, BOOL)
-            later[entry], chances[entry] = inner(number).astype(I32), chance
-        totals[place] = select(stops, 1, total.value)
-        for column, (mean, end) in enumerate(zip(sums, ends, strict=True)):
-            value = select(stops, scope(end), mean.value)
-            value = value + scope(substitute(stage.entry, stage.point)) if column == len(ends) - 1 else value
-            value = select(lost.value, math.nan, value) if column == 0 else value
-            costs[select(place < 0, -1, place * len(sums) + column)] = value
-    return k, lowering
+def _memory() -> float:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
