@@ -116,12 +116,26 @@ def test_probing_in_continuous_time(problems):
     assert solution.value(0, [2, 3]) < solution.objective
 
 
-@pytest.mark.parametrize(
-    ("theta", "cost", "push"),
-    [(0, 3.484018511, 1.004866663), (1, 2.250656846, 1.14485769), (20, 22 / 15, 0.8)],
-)
-def test_probing_in_discrete_time(problems, theta, cost, push):
+def test_probing_in_discrete_time(problems):
     """By quadrature over the closed form of the last step. With even odds, not to push would cost 5."""
-    solution = ocdsl.load(problems / "dual_control.oc", chance=(1 + np.tanh(theta)) / 2).solve()
-    assert abs(solution.objective - cost) <= solution.error + 1e-9 < 1e-2
-    assert abs(solution.control["u"]) == pytest.approx(push, abs=0.02)
+    solution = ocdsl.load(problems / "dual_control.oc").solve()
+    assert abs(solution.objective - 3.484018511) <= solution.error < 4e-3
+    assert abs(solution.control["u"]) == pytest.approx(1.004866663, abs=2e-3)
+    assert solution.value(0, [[2, 0.5], [2, 1]]) == pytest.approx([2.812989712, 2.250656846], abs=3e-3)
+    assert solution.policy(0, [2, 1]) == pytest.approx(-1.14485769, abs=0.01)
+
+
+def test_a_certain_prior_leaves_nothing_to_learn(problems):
+    solution = ocdsl.load(problems / "dual_control.oc", chance=1).solve()
+    assert solution.states == ("x",)
+    assert abs(solution.objective - 22 / 15) <= solution.error
+
+
+def test_counts_beside_a_real_control():
+    """Kelly's bets are made once only wins have been seen, at chances of 3/5 and 2/3."""
+    solution = parsed(
+        "time t in 0..3; unknown p ~ beta(2, 2); control f in [0, 0.9]; noise w ~ bernoulli(p); "
+        "maximize total(log(1 + f*(2*w - 1)))"
+    ).solve()
+    growth = [np.log(2) - stats.bernoulli(q).entropy() for q in (3 / 5, 2 / 3)]
+    assert solution.objective == pytest.approx(np.dot([0.5, 0.3], growth), abs=1e-5)

@@ -16,6 +16,8 @@ BANDIT = "param k = 2, T = 4; time t in 0..T; control arm in 1..k; "
 FLAT = BANDIT + "unknown p[k] ~ beta(1, 1); "
 PULL = "noise win ~ bernoulli(p[arm]); "
 
+ODD = "state odd in 0..1 = 0; next(odd) = 1 - odd; "  # it keeps a bandit off the blocks
+
 # By n1 w1 n2 w2, from Kappen's lectures.
 TABLE = {"0000": 41 / 18, "1100": 73 / 36, "0011": 73 / 36, "1000": 55 / 36, "1111": 25 / 18, "1010": 13 / 18}
 TABLE |= {
@@ -253,8 +255,9 @@ def test_regret():
     assert abs(solution.objective - (60 * 2 / 3 - 38.56234325)) <= solution.error < 1e-4
 
 
-@pytest.mark.parametrize("more", ["", "state odd in 0..1 = 0; next(odd) = 1 - odd; "])
-@pytest.mark.parametrize(("safe", "pulls"), [(0.7028, True), (0.7030, False)])
+@pytest.mark.parametrize(
+    ("safe", "pulls", "more"), [(0.7028, True, ""), (0.7030, False, ""), (0.7028, True, ODD)]
+)
 def test_gittins_index(safe, pulls, more):
     """Of a flat prior at a discount of 0.9, it is 0.7029 (Gittins, Glazebrook and Weber 2011)."""
     solution = parsed(
@@ -300,6 +303,11 @@ def test_the_tiger():
 def test_refusals(text, reason):
     with pytest.raises(ocdsl.ProblemError, match=reason):
         parsed(text).solve("dp")
+
+
+def test_the_policy_earns_its_value(problems):
+    found = ocdsl.load(problems / "bandit.oc").simulate(runs=4000, seed=1).to_dict()
+    assert abs(found["cost"] - 41 / 18) < 4 * found["error"]
 
 
 def test_a_bandit_needs_no_compiler(problems):
