@@ -127,11 +127,8 @@ def _notes(solver: Solver, solved: Solved, runs: int, terms: int) -> tuple[str, 
         notes.append("The start is random, so the control at the start is its mean over the starts.")
     normal = {name for name, law in stage.move.laws.items() if law.name == "normal"}
     shaken = {x for x, later in zip(stage.x, stage.move.successors, strict=True) if later.symbols & normal}
-    limited = [
-        test
-        for test in (*stage.arrival(last=True).tests[1:], *stage.move.tests)
-        if test.symbols & (normal | shaken)
-    ]
+    limited = any(test.symbols & shaken for test in stage.arrival(last=True).tests[1:])
+    limited |= any(test.symbols & normal for test in stage.move.tests)
     if limited and any(s.set.real and not s.boundary for s in stage.owners):
         notes.append(
             f"Constraints hold out to {reach(solved.setting.order):g} standard deviations of a normal noise."

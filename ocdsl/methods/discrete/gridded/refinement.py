@@ -53,10 +53,12 @@ def refined(solver: Solver, domain: Domain, placed: Placed) -> Refined:
         series = {
             name: [solved(*(level - k * knob).tolist()) for k in range(3)] for name, knob in knobs.items()
         }
-        fenced = any(np.isinf(chosen.value).any() for chosen in fine.plan)
-        errors = {
-            name: remaining([each.objective for each in found], fenced) for name, found in series.items()
-        }
+        errors = {name: remaining([each.objective for each in found]) for name, found in series.items()}
+        if math.isfinite(fine.objective) and any(np.isinf(chosen.value).any() for chosen in fine.plan):
+            # Nested grids can all round an infeasible region's edge to one point. So round it inwards too.
+            errors["grid_error"] += abs(
+                solver.solved(replace(fine.setting, hopeful=True)).objective - fine.objective
+            )
         scale = max(abs(fine.objective), placed.scale)
         errors |= {"domain_error": placed.error, "search_error": fine.error}
         result = Refined(fine, [found[1] for found in series.values()], errors, scale)
@@ -78,7 +80,7 @@ def refined(solver: Solver, domain: Domain, placed: Placed) -> Refined:
         known = {key: each for key, each in known.items() if (level - key).sum() <= 2}
 
 
-def remaining(objectives: list[float], fenced: bool) -> float:
+def remaining(objectives: list[float]) -> float:
     """The error of the first, which is the finest. It takes no credit for more than second order."""
     last, earlier = objectives[0] - objectives[1], objectives[1] - objectives[2]
     if not math.isfinite(last):
@@ -86,8 +88,6 @@ def remaining(objectives: list[float], fenced: bool) -> float:
     if not math.isfinite(earlier):
         return 4 * abs(last)
     slowness = 1 / (min(2, max(1.25, earlier / last)) - 1) if last * earlier > 0 else 1
-    if fenced:  # an infeasible region is too large by an erratic part of a cell
-        return max(4 * slowness * abs(last), 1.5 * abs(earlier), 1e-13 * abs(objectives[0]))
     # The last change may be small by luck, as where a kink falls on a point.
     return max(2 * slowness * abs(last), abs(earlier) / 4, 1e-13 * abs(objectives[0]))
 

@@ -33,6 +33,7 @@ class Setting:
     order: int  # of the quadrature
     scales: Array  # of the real controls, where they have no limit
     horizon: float  # about how many steps count
+    hopeful: bool = False  # whether a cell needs only one feasible corner to be feasible, rather than all
 
     def refined(self, times: int) -> Self:
         return replace(self, grid=self.grid.scaled(2.0**times), fineness=self.fineness + times)
@@ -126,7 +127,7 @@ class Solver:
             step = self.step(setting.grid)
             given = step.given(self.params(step, setting), setting.order, stage.discount)
             found = self._endless(setting, points, step, given)
-            plan, cost = [found.chosen], given(self.tables(setting.grid, points, found.chosen.value))
+            plan, cost = [found.chosen], given(self.tables(setting, points, found.chosen.value))
         values, first = plan[0].value, None
         if self.start is not None:  # it then needs no interpolation
             first = self.search(step, setting, lone=True)(cost, self.start)
@@ -150,8 +151,11 @@ class Solver:
         active = self._active(dict(zip([self.stage.time, *self.stage.x], points, strict=True)))[0]
         return np.where(active, values, values[grid.nearest(finite)])
 
-    def tables(self, grid: Grid, points: Array, values: Array) -> Values:
-        values = self.filled(grid, points, values)
+    def tables(self, setting: Setting, points: Array, values: Array) -> Values:
+        grid = setting.grid
+        values = (
+            values[grid.nearest(values < np.inf)] if setting.hopeful else self.filled(grid, points, values)
+        )
         low, high = values.min(), values.max(where=values < np.inf, initial=-np.inf)
         return grid.tables(values) | {FLOOR: np.array([2 * low - high if high > -np.inf else -np.inf])}
 
@@ -176,7 +180,7 @@ class Solver:
             given, search = step.given(self.params(step, setting), setting.order), self.search(step, setting)
             while len(plan) < stage.steps:
                 self.run.progress(f"going backwards on {points.shape[1]:,} points", len(plan), stage.steps)
-                cost = given(self.tables(setting.grid, points, plan[-1].value))
+                cost = given(self.tables(setting, points, plan[-1].value))
                 points[0] -= 1
                 plan.append(search(cost, points))
         return plan[::-1], step, cost
@@ -184,10 +188,10 @@ class Solver:
     def _endless(
         self, setting: Setting, points: Array, step: Step, given: Callable[[Values], Cost]
     ) -> FixedPoint:
-        stage, grid, search = self.stage, setting.grid, self.search(step, setting)
+        stage, search = self.stage, self.search(step, setting)
 
         def cost(values: Array) -> Cost:
-            return given(self.tables(grid, points, values))
+            return given(self.tables(setting, points, values))
 
         def searched(values: Array) -> Chosen:
             self.run.progress(f"iterating on {points.shape[1]:,} points", 0, None)
@@ -220,6 +224,6 @@ class Solver:
         order = min(setting.order + 3 // max(drawn, 1), 20 // max(drawn, 1))
         scale = abs(setting.grid.box).max(initial=1) / 100
         params = setting.grid.params | step.params(order, [scale] * len(step.controls.reals))
-        cost = step.given(params, order)(self.tables(setting.grid, points, values))
+        cost = step.given(params, order)(self.tables(setting, points, values))
         best = self.search(step, setting, lone=True)(cost, points[:, :1])
         return float(best.value[0]), step.values(params, points[:, :1], best)[:, 0]
