@@ -98,3 +98,18 @@ def test_no_answer(statements: str, status: str) -> None:
 def test_refusals(statements: str, message: str) -> None:
     with pytest.raises(ocdsl.ProblemError, match=message):
         parsed(f"time t in 0..2; control u in [0, 1]; {statements}").solve("dp")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_kinked_problems_agree_with_a_linear_programme(seed: int) -> None:
+    from scipy.optimize import linprog
+
+    start, price, goal = np.random.default_rng(seed).uniform([-1, 0.2, 0.5], [1, 2, 1.5]).round(2)
+    solution = parsed(
+        f"time t in 0..4; state x = {start}; control u in [-1, 1]; next(x) = x + u;"
+        f"require final(x) >= {goal}; minimize total(x + {price}*abs(u)) + 10"
+    ).solve("dp")
+    later = np.arange(3, -1, -1)  # how many charged states each control moves; up and down are apart
+    costs, rise = np.hstack([price + later, price - later]), np.repeat([1, -1], 4)
+    optimum = linprog(costs, [-rise], [start - goal], bounds=(0, 1)).fun + 4 * start + 10
+    assert abs(solution.objective - optimum) <= solution.error < 0.02

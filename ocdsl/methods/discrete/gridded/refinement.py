@@ -56,7 +56,7 @@ def refined(solver: Solver, domain: Domain, placed: Placed) -> Refined:
         errors = {name: remaining([each.objective for each in found]) for name, found in series.items()}
         if math.isfinite(fine.objective) and any(np.isinf(chosen.value).any() for chosen in fine.plan):
             # Nested grids can all round an infeasible region's edge to one point. So round it inwards too.
-            errors["grid_error"] += abs(
+            errors["grid_error"] += 2 * abs(
                 solver.solved(replace(fine.setting, hopeful=True)).objective - fine.objective
             )
         scale = max(abs(fine.objective), placed.scale)
