@@ -7,6 +7,7 @@ timed at its best method. All are asked for values within 1e-6 of the largest, a
 import math
 import sys
 import time
+from itertools import pairwise
 
 import mdpsolver
 import numpy as np
@@ -84,10 +85,9 @@ def arrays(problem):
 
 
 def by_quantecon(rewards, moves, states, actions, exact):
-    """Its epsilon promises values within half of it."""
+    """Modified policy iteration; its other two methods are far slower here. Values are within epsilon/2."""
     program, room = quantecon.markov.DiscreteDP(rewards, moves, GAMMA, states, actions), TOL * exact.max()
-    settings = [{"method": "mpi", "k": k, "epsilon": 2 * room} for k in (20, 60, 200)]
-    settings += [{"method": "vi", "epsilon": 2 * room}, {"method": "pi"}] * (len(exact) < 2e5)
+    settings = [{"method": "mpi", "k": k, "epsilon": 2 * room} for k in (20, 100)]
     program.solve("mpi", max_iter=1)
     runs = [(*timed(lambda s=s: program.solve(max_iter=10**5, **s).v), s) for s in settings]
     return min(
@@ -97,7 +97,7 @@ def by_quantecon(rewards, moves, states, actions, exact):
 
 def by_mdpsolver(rewards, moves, states, actions, exact):
     def nested(rows):
-        return [rows[a:b] for a, b in zip(edges[:-1], edges[1:], strict=True)]
+        return [rows[a:b] for a, b in pairwise(edges)]
 
     edges, runs = np.searchsorted(states, np.arange(len(exact) + 1)).tolist(), []
     chances, columns = (
@@ -121,10 +121,10 @@ def main(sizes):
     print("| Model | States | ocdsl, s | QuantEcon | mdpsolver |\n|---|---|---|---|---|")
     for size in sizes:
         for name, text, params in models(size):
-            ours, solution = timed(lambda: ocdsl.parse(text, **params).solve(), 3)  # noqa: B023
+            ours, solution = timed(lambda: ocdsl.parse(text, **params).solve(), 2)  # noqa: B023
             problem = ocdsl.parse(text, **params)
             points = steady(problem.model).states.values(np.arange(solution.diagnostics["states"]))
-            exact = problem.solve(tol=1e-9).value(0, points)
+            exact = problem.solve(tol=1e-8).value(0, points)
             assert abs(solution.value(0, points) - exact).max() <= TOL * exact.max()
             given = arrays(problem)
             peers = [by_quantecon(*given, exact)] + ([by_mdpsolver(*given, exact)] if size < 5e5 else [])

@@ -28,7 +28,12 @@ def divergence(model: Model) -> Divergence:
     span, parts = features(model)[Feature.KL][0], cost(model)
     if functionals(parts.rest):
         raise Unfit(span, Feature.NOT_ADDITIVE.value)
-    charge = parts.running + parts.average
+    return priced(model, parts.running + parts.average)
+
+
+def priced(model: Model, charge: Expr) -> Divergence:
+    """Of one step's cost."""
+    span = features(model)[Feature.KL][0]
     terms = {f: symbol(f"kl {f.args[0].name}", "auxiliary") for f in functionals(charge)}
     plain = substitute(charge, terms)
     price, *others = (partial(plain, term) for term in terms.values())

@@ -196,6 +196,9 @@ class _Simulation:
             self._take_instants(at, t, t == first, running, ending)
             kept &= ~running | self._allowed(at, x, later is None)
             running &= ~stopping
+            if not kept.all() and ((inside := np.clip(x, self.lower, self.upper)) != x).any():
+                # Outside their sets the dynamics may blow up, which would say nothing of where paths go.
+                at = self._at(t, x := np.where(kept[:, None], x, inside), u)
             if t == shown[len(ts)] or not running.any():
                 ts.append(t)
                 xs.append(x)

@@ -11,6 +11,7 @@ from ocdsl.derive.belief import informed
 from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import AUTOMATIC, METHODS, SPREAD
+from ocdsl.methods.discrete import DpOptions, on_grid
 from ocdsl.methods.grid.refinement import GridOptions
 from ocdsl.methods.method import Method, Progress, Run
 from ocdsl.methods.options import BadOption, read_options
@@ -101,7 +102,10 @@ def solve(
         except SolveError as error:
             # A grid cannot tell beforehand whether it will resolve a problem.
             picked = name is None and not model.preference and not options
-            if not (picked and method.options is GridOptions and error.status not in _FINDINGS):
+            gridded = method.options is GridOptions or (
+                issubclass(method.options, DpOptions) and on_grid(model)
+            )
+            if not (picked and gridded and error.status not in _FINDINGS):
                 raise
             failed.append(Verdict(method.name, str(error), model.time.span))
             try:

@@ -165,14 +165,14 @@ def _operate(op: str, *operands: Expr | Number) -> Expr:
     return apply(op, *operands)
 
 
-_NODES: WeakValueDictionary[tuple[str, tuple[Expr, ...], Any], Expr] = WeakValueDictionary()
+_NODES: WeakValueDictionary[tuple[str, tuple[Expr, ...], Any, type], Expr] = WeakValueDictionary()
 _NONE: frozenset[Expr] = frozenset()
 HEAVY = 40
 
 
 def node(op: str, args: tuple[Expr, ...] = (), data: Any = None, shape: Shape = ()) -> Expr:
     """The one node with these parts, as it is: nothing is simplified."""
-    key = (op, args, data)
+    key = (op, args, data, type(data))  # 0.5 equals the fraction 1/2, but prints otherwise
     if (known := _NODES.get(key)) is not None:
         return known
     new = Expr()

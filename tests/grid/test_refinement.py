@@ -182,3 +182,16 @@ def test_a_policy_that_rides_a_constraint_does_not_break_it():
     solution = ocdsl.parse(text).solve("hjb")
     assert solution.objective == pytest.approx(1 - np.exp(-1 / 3), abs=solution.error + 1e-9)
     assert solution.diagnostics["violation_fraction"] == 0
+
+
+def test_paths_that_overshoot_a_bound_do_not_blow_the_domain_up():
+    solution = ocdsl.parse("""
+        time t in [0, 2]
+        state x = 2, m in [-1, 1] = 0
+        control u in [-2, 2]
+        noise W ~ wiener(0.5)
+        dx = u*m*dt + dW
+        dm = 2*(1 - m^2)*u*dW
+        minimize integral(u^2/2) + final(x^2)
+    """).solve("hjb", points=49)
+    assert abs(solution.objective - 1.6) < solution.error < 0.3  # as in dual control

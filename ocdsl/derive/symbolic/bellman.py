@@ -2,6 +2,7 @@
 
 import sympy as sp
 
+from ocdsl.derive.divergence import priced
 from ocdsl.derive.structure import Feature, Unfit, cost
 from ocdsl.derive.symbolic.algebra import size
 from ocdsl.derive.symbolic.notation import Applied, Expectation, Minimum, Word
@@ -10,10 +11,9 @@ from ocdsl.derive.symbolic.programme import Programme, admit_additive, certainty
 from ocdsl.derive.symbolic.scope import Scope
 from ocdsl.lowering.held import Sym, Where
 from ocdsl.lowering.sympy import FEW
-from ocdsl.model.calculus import degree, partial
 from ocdsl.model.expr import Expr
 from ocdsl.model.functionals import functionals
-from ocdsl.model.graph import ZERO, apply, substitute, symbol
+from ocdsl.model.graph import ZERO, apply, substitute
 
 _LONG_STEP = 24  # a longer next state gets a line of its own
 
@@ -64,16 +64,9 @@ def _write_equation(page: Page, programme: Programme, phase: int) -> None:
 
 def _without_divergence(scope: Scope, running: Expr) -> tuple[Expr, Sym | None]:
     """The cost without its `kl` terms, and their one price."""
-    chosen = {f: symbol(f"kl {f.args[0].name}", "auxiliary") for f in functionals(running)}
-    if not chosen:
+    if not functionals(running):
         return running, None
-    assert scope.model.objective is not None
-    where = scope.model.objective.span
-    plain = substitute(running, chosen)
-    prices = {partial(plain, s) for s in chosen.values()}
-    price = prices.pop()
-    if prices or degree(plain, chosen.values()) > 1 or not price.constant or not scope.model.value(price) > 0:
-        raise Unfit(where, "the 'kl' terms do not have one constant, positive price")
-    if {f.args[0] for f in chosen} != {noise.symbol for noise in scope.noises}:
-        raise Unfit(where, "the law of one noise is chosen and that of another is not")
-    return substitute(plain, dict.fromkeys(chosen.values(), ZERO)), scope.lower(price)
+    found = priced(scope.model, running)
+    if len(found.noises) < len(scope.noises):
+        raise Unfit(found.span, "the law of one noise is chosen and that of another is not")
+    return substitute(running, dict.fromkeys(found.terms, ZERO)), scope.lower(found.price)

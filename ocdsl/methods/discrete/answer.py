@@ -16,7 +16,7 @@ from ocdsl.model.graph import NAN, ZERO, apply, indices, tabulate, where
 from ocdsl.results.formulas import Formula, as_params
 from ocdsl.results.solution import Solution, SolveError
 
-_SHOWN_STEPS, _FOLLOWED = 100, 2e6  # of a path with no end: steps, and states over all of them
+_SHOWN_STEPS, _FOLLOWED = 100, 1e6  # of a path with no end: steps, and states over all of them
 MOST_TABLED = 10**5  # rows
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ocdsl.methods.discrete.bellman import backed_up, solver, swept
+from ocdsl.methods.discrete.bellman import backed_up, swept
+from ocdsl.methods.discrete.evaluation import Evaluation
 from ocdsl.methods.discrete.loops import Flags
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.methods.discrete.structure import Graph
@@ -13,7 +14,7 @@ from ocdsl.model.expr import Array
 
 ROUNDING = 4e-16
 _PULL = 1e-9
-_CHECKED_EVERY, _STALLS = 8, 1000  # sweeps; solves that gain nothing
+_SWEEPS, _STALLS = 8, 1000  # between two checks; solves that gain nothing
 
 
 @dataclass(frozen=True)
@@ -50,24 +51,29 @@ def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:
     alive, policy, stops = np.diff(mdp.first) > 0, np.full(mdp.size, -1, np.int64), bool(mdp.stops.any())
     # Sweeps in place spread good news fastest, so they start from the worst.
     worst = max(mdp.cost[~mdp.stops].max(initial=0) / (1 - discount), mdp.cost.max(initial=0))
-    values, least = alive * worst * stops, _Record()
+    values, least, evaluation = alive * worst * stops, _Record(), None
     for count in range(1, how.most + 1):
         how.report(count)
         if stops:
-            values = swept(mdp, discount, values, policy, 0, _CHECKED_EVERY)
+            values = swept(mdp, discount, values, policy, 0, _SWEEPS // (1 + how.evaluates))
         after = backed_up(mdp, discount, values, policy, 0)
         change = (after - values)[alive]
         low, high = (
             end(change, initial=0) if stops or not len(change) else end(change) for end in (np.min, np.max)
         )
-        values = after + alive * (not stops) * discount / (1 - discount) * (low + high) / 2
+        before, values = values, after + alive * (not stops) * discount / (1 - discount) * (low + high) / 2
         noise = 4 * ROUNDING * abs(values).max(initial=0) / (1 - discount)
         error = discount / (1 - discount) * (max(high, -low) if stops else (high - low) / 2) + noise
-        if error <= max(how.goal(np.where(alive, values, np.inf)), 3 * noise) or least.stalls(error, how):
+        if error <= (goal := max(how.goal(np.where(alive, values, np.inf)), 3 * noise)) or least.stalls(
+            error, how
+        ):
             break
         if how.evaluates:
-            right = np.where(alive, mdp.chosen(policy, values, discount) - values, 0)
-            values = values + solver(mdp, discount, policy)(right, 1e-2)
+            rough = least.since < 5  # a policy that will soon be replaced is not worth more
+            evaluation = Evaluation(mdp, discount, policy, after, evaluation)
+            values = before + evaluation.solve(
+                after - before, max(0.02, 0.2 * goal / error) if rough else 1e-5, rough=rough
+            )
     return Answer(np.where(alive, values, np.inf), policy, error, count).within(pairs)
 
 
@@ -93,7 +99,7 @@ def until_stopped(whole: Mdp, how: Iteration) -> Answer:
     cheapest, ending = mdp.cost[~mdp.stops].min(initial=np.inf), mdp.cost[mdp.stops].min(initial=0)
     for count in range(1, how.most + 1):
         how.report(count)
-        solve, safe = solver(mdp, 1, policy), policy.copy()
+        solve, safe = Evaluation(mdp, 1, policy, values).solve, policy.copy()
         for _ in range(2):
             values = values + solve(np.where(alive, mdp.chosen(policy, values, 1) - values, 0), 1e-7)
         unsolved = abs(np.where(alive, mdp.chosen(policy, values, 1) - values, 0)).max(initial=0)
@@ -112,7 +118,7 @@ def until_stopped(whole: Mdp, how: Iteration) -> Answer:
             or least.stalls(float(values.sum()), how)
         ):
             break
-        values = swept(mdp, 1, values, policy, 16 * noise, _CHECKED_EVERY * (1 if how.evaluates else count))
+        values = swept(mdp, 1, values, policy, 16 * noise, _SWEEPS * (1 if how.evaluates else count))
         chosen = np.zeros(len(ones), bool)
         chosen[policy[alive]] = True
         if (looping := alive & (graph.towards(mdp.stops, chosen) < 0)).any():
@@ -210,7 +216,7 @@ def _recurrent(
                 parts.anchor(residual)
             elif abs(residual).max() < abs(change).max() / 10:
                 centre, residual = relative.copy(), change
-            relative += solver(mdp, 1 / (1 + _PULL), policy)(residual / (1 + _PULL), 1e-6)
+            relative += Evaluation(mdp, 1 / (1 + _PULL), policy, relative).solve(residual / (1 + _PULL), 1e-6)
         else:
             relative += change / 2  # a chain that may stay where it is has no period
         parts.anchor(relative)
@@ -221,9 +227,9 @@ class _Record:
     """Policy iteration may wander before it settles, but not for ever."""
 
     def __init__(self) -> None:
-        self._least, self._since = np.inf, 0
+        self._least, self.since = np.inf, 0
 
     def stalls(self, figure: float, how: Iteration) -> bool:
-        self._since = 0 if figure < self._least else self._since + 1
+        self.since = 0 if figure < self._least else self.since + 1
         self._least = min(self._least, figure)
-        return how.evaluates and self._since > _STALLS
+        return how.evaluates and self.since > _STALLS

@@ -165,7 +165,7 @@ def stage(model: Model, *also: Feature) -> Stage:
     states, controls = Space(model, model.states), Space(model, model.controls)
     admit(model, *_HONOURED, *also)
     assert model.objective is not None
-    _refuse_the_whole_path(model)
+    refuse_the_whole_path(model)
     pairs = states.size * controls.size
     if states.size > MOST_STATES or pairs > _MOST_PAIRS:
         need = max(states.size / 2e7, pairs / 5e7)
@@ -203,7 +203,7 @@ def outcomes_of(model: Model, noises: Sequence[Random]) -> Outcomes:
     return Outcomes({noise.symbol: noise.law for noise in noises}, lambda e: _greatest(model, e))
 
 
-def _refuse_the_whole_path(model: Model) -> None:
+def refuse_the_whole_path(model: Model) -> None:
     assert model.objective is not None
     for constraint in (c for c in model.constraints if not c.once and c.condition.whole):
         raise Unfit(constraint.span, "a constraint compares the path with its own past or future")

@@ -150,9 +150,14 @@ class _Refinement:
                 break
         fine, error = levels[-1], error + edge + self.sampling_error
         rough = rough if len(levels) == 3 else self._simulated(levels[-2], _STEPS // 2)
-        solution = self._solution(levels, self._simulated(fine, _STEPS), rough, error, edge)
+        runs = self._simulated(fine, _STEPS)
+        solution = self._solution(levels, runs, rough, error, edge)
         if not math.isfinite(fine.objective):
             raise SolveError("infeasible", "on the grid, no path from the start has a finite cost", solution)
+        unseen = (np.ptp(runs.x, axis=0) + 6 * runs.x_sd.max(axis=0) < fine.lattice.spacing).any()
+        if unseen and abs(runs.cost - fine.objective) > 5 * (error + runs.error) + scale / 2:
+            message = f"the paths stay within one cell of the grid, and cost {runs.cost:.3g}; give a `domain`"
+            raise SolveError("not converged", message, solution)
         return judged(solution, self.options.tol, scale)
 
     def _simulated(self, level: _Level, steps: int) -> Runs:

@@ -14,13 +14,14 @@ from ocdsl.methods.discrete.gridded.quadrature import REAL_LAWS
 from ocdsl.methods.discrete.gridded.roots import switches
 from ocdsl.methods.discrete.outcomes import Outcomes
 from ocdsl.methods.discrete.space import Space
+from ocdsl.methods.discrete.stage import refuse_the_whole_path
 from ocdsl.methods.sampling.requirements import at_one_time, clauses
 from ocdsl.methods.sampling.walls import confined
 from ocdsl.model.arrays import entries
 from ocdsl.model.conditions import relations, relaxed
 from ocdsl.model.expr import Array, Expr, postorder
 from ocdsl.model.flat import flatten, size
-from ocdsl.model.functionals import INSTANTS, discounted, functionals, split
+from ocdsl.model.functionals import discounted, split
 from ocdsl.model.graph import (
     INF,
     NAN,
@@ -310,13 +311,7 @@ def all_of(tests: Sequence[Expr]) -> Expr:
 def stage(model: Model) -> Stage:
     """Raises Unfit for what a grid cannot honour, or hold."""
     admit(model, *_HONOURED)
-    for constraint in (c for c in model.constraints if not c.once and c.condition.whole):
-        raise Unfit(constraint.span, "a constraint compares the path with its own past or future")
-    for f in (
-        f for f in functionals(*model.expressions) if f.op in INSTANTS and f.mentions("control", "noise")
-    ):
-        span = model.locate(f, (model.objective or model.time).span)
-        raise Unfit(span, "a cost or a constraint at one time holds a control or a noise")
+    refuse_the_whole_path(model)
     reals = size([s.symbol for s in model.states if s.set.real])
     if reals > MOST_STATES:
         need = f"10^{reals * math.log10(13):.0f} points"

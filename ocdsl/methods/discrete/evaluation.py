@@ -1,0 +1,111 @@
+"""The values of one policy: the x of (1 - discount·P) x = right."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ocdsl.methods.discrete.loops import arrange, descend, in_parts, quick, relax
+from ocdsl.methods.discrete.mdp import Integers, Mdp
+from ocdsl.model.expr import Array
+
+_STEPS, _ROUGH_STEPS = 40, 4
+
+
+class Evaluation:
+    """`values` need only be roughly the policy's. What failed for the `last` policy is not tried again."""
+
+    def __init__(
+        self, mdp: Mdp, discount: float, policy: Integers, values: Array, last: "Evaluation | None" = None
+    ) -> None:
+        self._descends: bool = last is None or last._descends
+        self._orders: list[Integers] = (
+            last._orders if last else []
+        )  # sorting is dear, so one order serves thrice
+        self._mdp, self._discount, self._policy, self._values = mdp, float(discount), policy.copy(), values
+
+    def solve(self, right: Array, accuracy: float, *, rough: bool = False) -> Array:
+        """To a residual relative to the right side. A `rough` answer may fall short of that."""
+        if self._mdp.small:
+            return np.asarray(np.linalg.solve(self._dense, right))
+        size, x = abs(right).max() or 1, np.zeros(len(right))
+        if self._descends and quick(descend, False)(
+            *self._rows, self._discount, right, x, 1e-2 * accuracy * size
+        ):
+            return x
+        self._descends = False
+        # BiCGSTAB's tests for a breakdown are absolute.
+        return size * self._ordered.solve(right / size, accuracy, rough)
+
+    @cached_property
+    def _dense(self) -> Array:
+        (begin, later, chance), dense = self._mdp.rows(self._policy), np.eye(self._mdp.size)
+        np.subtract.at(
+            dense, (np.repeat(np.arange(len(dense)), np.diff(begin)), later), self._discount * chance
+        )
+        return dense
+
+    @cached_property
+    def _rows(self) -> tuple[tuple[Integers, Integers, Array], Integers]:
+        """The entries, and each state's row of them; -1 for none."""
+        mdp, policy = self._mdp, self._policy
+        rows = policy if mdp.row is None else np.where(policy < 0, -1, mdp.row[policy].astype(np.int64))
+        return (mdp.begin, mdp.next, mdp.chance), rows
+
+    @cached_property
+    def _ordered(self) -> "_Ordered":
+        self._orders = self._orders or [_rising(self._values)] * 3
+        return _Ordered(*self._rows, self._discount, self._orders.pop())
+
+
+class _Ordered:
+    """Paths mostly run down the values, or up. So sweeps in their order carry news along whole paths, and
+    neighbours in it seldom wait for one another. BiCGSTAB speeds the sweeps up."""
+
+    def __init__(
+        self, entries: tuple[Integers, Integers, Array], rows: Integers, discount: float, order: Integers
+    ) -> None:
+        size, self._order = len(rows), order
+        self._rank = np.empty(size, np.int32)
+        self._rank[self._order] = np.arange(size, dtype=np.int32)
+        begin = np.zeros(size + 1, np.int64)
+        np.cumsum((entries[0][rows + 1] - entries[0][rows.clip(0)])[self._order], out=begin[1:])
+        self._rows = begin, np.empty(begin[-1], np.int32), np.empty(begin[-1])
+        self._scales, lean = np.empty(size), np.empty(size)
+        in_parts(arrange, size, entries, rows, self._rank, discount, (*self._rows, self._scales, lean))
+        way = 1 if lean.sum() > 0 else -1
+        self._strides = way * np.array([1, 1, 1] if abs(lean.mean()) > 0.5 else [1, -1, 1])
+
+    def solve(self, right: Array, accuracy: float, rough: bool) -> Array:
+        from scipy.sparse.linalg import LinearOperator, bicgstab
+
+        scaled = right[self._order] * self._scales
+        swept = self._swept(np.zeros(len(right)), scaled)
+        system = LinearOperator((len(right),) * 2, lambda x: x - self._swept(x.copy(), None), dtype=float)
+        x, failed = bicgstab(system, swept, rtol=accuracy, maxiter=_ROUGH_STEPS if rough else _STEPS)
+        if failed or not rough:
+            x, before = self._swept(x.copy(), scaled), x
+            allowed = 1 if rough else max(10 * accuracy, 1e-6)
+            if not np.linalg.norm(x - before) <= allowed * np.linalg.norm(swept):
+                x = swept if rough else self._factors.solve(scaled)
+        return np.asarray(x[self._rank])
+
+    def _swept(self, x: Array, right: Array | None) -> Array:
+        quick(relax, False)(self._rows, right, x, self._strides)
+        return x
+
+    @cached_property
+    def _factors(self) -> Any:
+        """A chain that mixes so slowly is thin, and so has sparse factors."""
+        from scipy.sparse import csr_array, eye_array
+        from scipy.sparse.linalg import splu
+
+        size = len(self._order)
+        return splu((eye_array(size) - csr_array(self._rows[::-1], (size, size))).tocsc())
+
+
+def _rising(values: Array) -> Integers:
+    """Nearly `argsort`, and quicker: each number carries its place in its last bits."""
+    last = (1 << len(values).bit_length()) - 1
+    tagged = (values.view(np.int64) & ~last | np.arange(len(values))).view(float)
+    return np.sort(tagged).view(np.int64) & last
