@@ -1,0 +1,67 @@
+"""The factor graph of a cost that couples parts, each of which takes one of finitely many values."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ocdsl.derive.factors.counts import counted
+from ocdsl.derive.factors.graph import Counts, FactorGraph, Integers, Tables, Unfactored, joined
+from ocdsl.derive.factors.ownership import Ownership, inlined
+from ocdsl.derive.factors.summands import Summand, multiplied_out, summands
+from ocdsl.derive.factors.tables import tabled
+from ocdsl.derive.factors.tabulation import Tabulation
+from ocdsl.derive.structure import Unfit
+from ocdsl.model.expr import Array, Expr
+from ocdsl.model.graph import substitute
+from ocdsl.model.model import Model
+
+__all__ = ["Counts", "EndCost", "FactorGraph", "Tables"]
+
+
+class EndCost:
+    """`costs` are the terms of the end cost, of the states, the params and the time; inf forbids.
+
+    `parts` has each part's positions in the flat state. Every position belongs to one.
+    """
+
+    def __init__(
+        self, model: Model, costs: Sequence[Expr], parts: Sequence[Sequence[int] | Integers]
+    ) -> None:
+        self._costs = [inlined(substitute(cost, {model.time.symbol: model.time.end})) for cost in costs]
+        self._parts = [np.asarray(part, np.intp) for part in parts]
+        self._params = [p.symbol for p in model.params if any(p.symbol in c.symbols for c in self._costs)]
+        self._last: tuple[list[bytes], FactorGraph] | None = None
+
+    def graph(self, model: Model, values: Sequence[Array]) -> FactorGraph:
+        """`values` has, for each part, one row for each of its end values. Raises Unfit.
+
+        It gives the last graph again while the values and the params in the cost stay the same.
+        """
+        key = [np.asarray(a).tobytes() for a in (*values, *(model.param_values[p] for p in self._params))]
+        if self._last is None or self._last[0] != key:
+            tabulation = Tabulation(Ownership(model.value, model.x, self._parts), model.param_values, values)
+            try:
+                with np.errstate(invalid="ignore"):
+                    found = [
+                        [f for s in summands(cost, tabulation.owners) for f in _factors(s, tabulation)]
+                        for cost in self._costs
+                    ]
+                    self._last = key, joined(tabulation.valid, found)
+            except Unfactored as fault:
+                raise Unfit((model.objective or model.time).span, f"the end cost {fault}") from None
+        return self._last[1]
+
+
+def _factors(summand: Summand, tabulation: Tabulation) -> list[Tables | Counts]:
+    """In the cheapest form that the summand has."""
+    if tabulation.owners.local(summand.body):
+        own = tabulation.by_part([summand], ())[0]
+        return [Tables(np.arange(len(own))[:, None], own[None])]
+    with suppress(Unfactored):
+        return tabled(summand, tabulation, pairs_only=True)
+    with suppress(Unfactored):
+        return [counted(summand, tabulation)]
+    if products := multiplied_out(summand, tabulation.owners):
+        return [factor for product in products for factor in _factors(product, tabulation)]
+    return tabled(summand, tabulation)
