@@ -1,7 +1,12 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
+
+# The workers fill the cores, and idle BLAS threads spin. A full collection walks all of sympy and numba.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(50_000, 20, 50)
 
 
 def pytest_addoption(parser):
@@ -10,8 +15,11 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep compiled kernels out of the user's cache."""
-    os.environ["OCDSL_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    """Keep compiled kernels out of the user's cache, in one that the workers share."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["OCDSL_CACHE_DIR"] = str(
+        (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels"
+    )
 
 
 @pytest.fixture(scope="session")

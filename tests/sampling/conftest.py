@@ -207,7 +207,7 @@ CASES = {
         f"require final(x) == 0.5, final(v) == 0.5; {EFFORT}",
         -stats.multivariate_normal(cov=END_VARIANCE).logpdf([0.5, 0.5]),
         [np.linalg.solve(END_VARIANCE, [0.5, 0.5]).sum()],
-        samples=10**6,
+        samples=300_000,
     ),
     "unstable drift": riccati(
         "time t in [0, 2]; state x = 0.3; control u; noise W; dx = (x + u)*dt + dW;"

@@ -17,11 +17,12 @@ def test_an_exact_answer(case):
     "name", ["end cost", "wall", "first exit", "point targets", "unstable drift", "random start"]
 )
 def test_errors_are_honest_over_many_seeds(cases, name):
+    """benchmarks/honesty.py takes more seeds."""
     case, problem = cases[name], cases[name].problem
-    solutions = [problem.solve("path_integral", seed=seed, samples=8000) for seed in range(100)]
+    solutions = [problem.solve("path_integral", seed=seed, samples=8000) for seed in range(30)]
     scores = np.array([np.hstack(case.scores(solution)) for solution in solutions])
     errors = np.array([(solution.error, solution.control_error["u"]) for solution in solutions])
-    assert ((scores < 2).sum(axis=0) >= 90).all()
+    assert ((scores < 2).sum(axis=0) >= 0.9 * len(solutions)).all()
     assert (np.median(errors, axis=0) <= 3 * np.sqrt(np.mean((scores * errors) ** 2, axis=0))).all()
 
 
