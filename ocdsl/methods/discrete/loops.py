@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ocdsl.methods.discrete.mdp import Integers
 from ocdsl.model.expr import Array
 from ocdsl_codegen.launch import available_threads, pool
 
 _LEAST_PART, _WINDOW = 20_000, 2**14  # in states
 Function = TypeVar("Function", bound=Callable[..., Any])
+Integers = NDArray[np.integer]
 Flags = NDArray[np.bool_]
 
 

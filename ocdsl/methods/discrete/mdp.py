@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ocdsl.methods.discrete.loops import Integers, expect, in_parts
 from ocdsl.model.expr import Array
 
-Integers = NDArray[np.integer]
-_SMALL_STATES, _SMALL_ENTRIES = 600, 50_000
+__all__ = ["Integers", "Mdp", "firsts"]
+_SMALL_STATES, _SMALL_ENTRIES, _NUMPY_ENTRIES = 600, 50_000, 10**6
 _TIE = 1e-11  # relative; controls this close are equally good
 
 
@@ -55,18 +56,23 @@ class Mdp:
         """Of each pair."""
         return np.repeat(np.arange(self.size, dtype=np.int32), np.diff(self.first))
 
+    def means(self, values: Array) -> Array:
+        """Of the values after each row."""
+        if len(self.next) <= _NUMPY_ENTRIES:
+            return _reduced(np.add, self.chance * values[self.next], self.begin, 0)
+        out = np.empty(len(self.begin) - 1)
+        in_parts(expect, len(out), self.begin, self.next, self.chance, np.ascontiguousarray(values), out)
+        return out
+
     def pair_values(self, values: Array, discount: float = 1) -> Array:
         """Each pair's cost, if these are the values after it."""
-        ahead = _reduced(np.add, self.chance * values[self.next], self.begin, 0)
+        ahead = self.means(values)
         ahead = np.where(np.isinf(ahead), ahead, discount * ahead)
         return np.asarray(self.cost + (ahead if self.row is None else ahead[self.row]))
 
     def chosen(self, policy: Integers, values: Array, discount: float) -> Array:
-        """`pair_values` of a policy's pairs alone."""
-        begin, later, chance = self.rows(policy)
-        return np.asarray(
-            np.append(self.cost, 0)[policy] + discount * _reduced(np.add, chance * values[later], begin, 0)
-        )
+        """`pair_values` of a policy's pairs; 0 for none."""
+        return np.append(self.pair_values(values, discount), 0)[policy]
 
     def least(self, pair_values: Array) -> tuple[Array, Integers]:
         """Each state's least value, and the first pair that has it; -1 if it is infinite."""
