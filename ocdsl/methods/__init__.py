@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ocdsl.methods.agents.coordination import COORDINATION
 from ocdsl.methods.discrete import DP, KL, POLICY_ITERATION, VALUE_ITERATION
 from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
@@ -18,6 +19,7 @@ from ocdsl.methods.trajectory.indirect import PMP
 _ALL: tuple[Method[Any], ...] = (
     *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
     *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
+    COORDINATION,
     *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
     *LEARNERS,
 )
@@ -30,6 +32,7 @@ AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (DP, math.inf),
     (POLICY_ITERATION, math.inf),
     (KL, math.inf),
+    (COORDINATION, math.inf),
     (LINEAR_BELLMAN, 2),
     (HJB, 2),
     (PATH_INTEGRAL, math.inf),

@@ -9,7 +9,7 @@ import numpy as np
 from ocdsl.derive.parts.extraction import Kind, Shared, kinds
 from ocdsl.derive.parts.statements import Family, ending, families
 from ocdsl.derive.parts.summands import moving
-from ocdsl.derive.parts.tracing import Ints, TooLarge, Tracer, components
+from ocdsl.derive.parts.tracing import BUDGET, Ints, TooLarge, Tracer, components
 from ocdsl.derive.structure import Feature, Unfit, admit
 from ocdsl.model.expr import Expr
 from ocdsl.model.flat import size
@@ -19,7 +19,6 @@ from ocdsl.model.rewrites import minimizing
 
 __all__ = ["Kind", "Part", "Parts", "independent_parts"]
 
-_BUDGET = 10_000_000  # instances of one expression
 _SHARED_BY_ALL = (
     *(Feature.UNKNOWN, Feature.OBSERVATIONS, Feature.VARIABLE, Feature.FINITE_VARIABLE, Feature.PHASES),
     *(Feature.STOP, Feature.AVERAGE, Feature.VARIANCE, Feature.RISK, Feature.NOT_ADDITIVE),
@@ -90,14 +89,14 @@ def independent_parts(model: Model) -> Parts:
     if states < 2:
         raise Unfit((model.states[0] if model.states else model.time).span, "there are fewer than two states")
     admit(model, *(feature for feature in Feature if feature not in _SHARED_BY_ALL))
-    tracer = Tracer(model, _BUDGET)
+    tracer = Tracer(model)
     traced: list[tuple[Family, Ints, Ints]] = []
     for family in families(model):
         try:
             traced.append((family, *tracer.trace(family.over, family.scalar)))
         except TooLarge:
             raise Unfit(
-                family.span, f"{family.what} has more than {_BUDGET:,} terms to look through"
+                family.span, f"{family.what} has more than {BUDGET:,} terms to look through"
             ) from None
 
     def joined(count: int) -> Ints:

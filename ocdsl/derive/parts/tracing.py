@@ -18,6 +18,7 @@ from ocdsl.model.model import Model
 
 Ints = NDArray[np.intp]
 Rows = Mapping[Expr, Ints]  # the value of each index, for each of some instances
+BUDGET = 10_000_000  # instances of one expression
 
 
 class TooLarge(Exception):
@@ -27,12 +28,13 @@ class TooLarge(Exception):
 class Tracer:
     """Elements are numbered through the states, then the controls, then the noises."""
 
-    def __init__(self, model: Model, budget: int) -> None:
-        self.model, self.budget = model, budget
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self.symbols = [*model.x, *model.u, *model.w]
         *starts, self.size = itertools.accumulate((s.size for s in self.symbols), initial=0)
         self.offsets = dict(zip(self.symbols, starts, strict=True))
         self._gates: dict[Expr, Expr] = {}
+        self._numbers = np.arange(self.size)
 
     def value(self, constant: Expr, rows: Rows, count: int) -> NDArray[np.float64]:
         chosen = self.model.value(constant)[tuple(rows[i] - i.data.first for i in constant.free)]
@@ -62,8 +64,12 @@ class Tracer:
         count = self._spend(math.prod(i.data.length for i in over))
         return _rows(over, np.arange(count)), count
 
-    def trace(self, over: Sequence[Expr], root: Expr) -> tuple[Ints, Ints]:
-        """For each instance, one element that it depends on, or -1; and pairs of elements that meet."""
+    def trace(self, over: Sequence[Expr], root: Expr, labels: Ints | None = None) -> tuple[Ints, Ints]:
+        """For each instance, the last element that it depends on, or -1; and pairs of elements that meet.
+
+        With `labels`, each element goes by its label instead of its number.
+        """
+        labels = self._numbers if labels is None else labels
         rows, count = self.instances(over)
         if not moving(root):
             return np.full(count, -1), np.empty((2, 0), dtype=np.intp)
@@ -81,7 +87,9 @@ class Tracer:
         found: dict[Expr, Ints] = {}
         pairs = [np.empty((2, 0), dtype=np.intp)]
         for e in filter(keys.__contains__, order):
-            own = found[e] = keys[e] + self.offsets[e] if e in self.offsets else np.full(len(keys[e]), -1)
+            own = found[e] = (
+                labels[keys[e] + self.offsets[e]] if e in self.offsets else np.full(len(keys[e]), -1)
+            )
             below = [(p, found[child][np.searchsorted(keys[child], k)]) for p, child, k in edges[e]]
             for parents, elements in below:
                 np.maximum.at(own, parents, elements)
@@ -91,7 +99,7 @@ class Tracer:
         return found[root][np.searchsorted(keys[root], first)], np.concatenate(pairs, axis=1)
 
     def _spend(self, count: int) -> int:
-        if count > self.budget:
+        if count > BUDGET:
             raise TooLarge
         return count
 

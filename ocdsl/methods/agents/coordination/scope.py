@@ -1,0 +1,25 @@
+"""Which problems `coordination` takes."""
+
+from functools import lru_cache
+
+from ocdsl.derive.parts.targets import agents
+from ocdsl.derive.structure import Unfit
+from ocdsl.methods.agents.coordination.motion import Motion
+from ocdsl.model.model import Model
+
+_MOST_PAIRS = 1024  # of a nonlinear agent and a target
+
+
+@lru_cache(maxsize=8)
+def fit(model: Model) -> list[Motion]:
+    """Of each team."""
+    found = agents(model)
+    motions = [Motion(team, found.temperature) for team in found.teams]
+    nonlinear = [motion for motion in motions if not motion.linear]
+    if (pairs := sum(motion.team.allowed.sum() for motion in nonlinear)) > _MOST_PAIRS:
+        raise Unfit(
+            nonlinear[0].model.states[0].dynamics[0].span,
+            f"there are {pairs:,} pairs of a nonlinear agent and a target; the most is {_MOST_PAIRS:,}",
+        )
+    _ = found.graph
+    return motions

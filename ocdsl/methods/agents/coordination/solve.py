@@ -1,0 +1,95 @@
+"""`coordination` from the start state: weights are refined until the objective is known well enough."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ocdsl.methods.agents.coordination import Options
+from ocdsl.methods.agents.coordination.answer import named, solution_of
+from ocdsl.methods.agents.coordination.fleet import Choice, Fleet
+from ocdsl.methods.agents.coordination.linear import LinearAgents
+from ocdsl.methods.agents.coordination.policy import Coordinated
+from ocdsl.methods.method import Run
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import flatten
+from ocdsl.model.model import Model
+from ocdsl.results.solution import Solution, SolveError
+
+_FIRST_SAMPLES, _MOST_SAMPLES = 1024, 2**18  # for one pair, and for all
+_SETTLED, _SWEEPS, _SHAKES = 1e-9, 2000, 8
+_ROUNDING = 1e-11
+
+
+def solve(model: Model, options: Options, run: Run) -> Solution:
+    samples = options.samples or _FIRST_SAMPLES
+    fleet = Fleet(model, options, samples, run)
+    x = flatten(model.value, [state.start for state in model.states])  # type: ignore[misc]
+    start, end = float(model.value(model.time.start)), float(model.value(model.time.end))
+    temperature, sweeps = fleet.agents.temperature, options.iterations or _SWEEPS
+    sampled = [team for team in fleet.teams if not isinstance(team, LinearAgents)]
+    pairs = sum(team.motion.team.allowed.sum() for team in sampled)
+    while True:
+        run.progress("choosing targets", 0, None)
+        choice = fleet.choice(fleet.weights(x, start, end), _SETTLED, sweeps)
+        stepped = any(team.steps > 1 for team in fleet.teams)
+        coarse = (
+            fleet.choice(fleet.weights(x, start, end, coarse=True), _SETTLED, sweeps) if stepped else choice
+        )
+        value = fleet.value(choice.beliefs, start, end)
+        bias = abs(value - fleet.value(coarse.beliefs, start, end, panels=243))
+        noise = temperature * float(np.linalg.norm(choice.beliefs.marginals * choice.weights.log_error))
+        scale = max(abs(value), temperature)
+        goal = (options.tol or (1e-6 if fleet.linear else 1e-2)) * scale
+        if bias + noise <= goal:
+            break
+        finer = bias > noise and sum(team.refine() for team in fleet.teams)
+        more = noise > goal / 4 and not options.samples and 4 * samples * pairs <= _MOST_SAMPLES
+        if not (finer or more):
+            break
+        samples *= 4 if more else 1
+        for team in sampled:
+            team.samples = samples
+    beliefs, _ = fleet.inference.checked(choice.weights.log, choice.beliefs, run.seed)
+    choice = replace(choice, beliefs=beliefs)
+    solution = solution_of(fleet, choice, x, start, end)
+    control_error = abs(choice.control - coarse.control) + _control_error(fleet, choice, sweeps, run.seed)
+    figures = {"samples": samples, "standard_error": noise} if sampled else {}
+    figures |= {"steps": max(team.steps for team in fleet.teams), "step_bias": bias} if stepped else {}
+    short = f"The work allowed leaves the agents' weights with an error of {bias + noise:.2g}."
+    solution = replace(
+        solution,
+        error=bias + noise + temperature * beliefs.error + _ROUNDING * scale,
+        control_error=named(model.u, control_error),
+        diagnostics={**solution.diagnostics, **figures},
+        notes=(*solution.notes, *[short] * (bias + noise > goal)),
+        feedback=Coordinated.of(model, options),
+        cost_to_go=Coordinated.of(model, options, "value"),
+    )
+    if not beliefs.converged:
+        raise SolveError(
+            "not converged",
+            f"{fleet.inference.kind} had not settled after {beliefs.iterations} sweeps",
+            solution,
+        )
+    if not math.isfinite(solution.error) or (options.tol and solution.error > goal):
+        raise SolveError(
+            "not converged", f"the error is {solution.error:.2g}, and tol asks for {goal:.2g}", solution
+        )
+    return solution
+
+
+def _control_error(fleet: Fleet, choice: Choice, sweeps: int, seed: int) -> Array:
+    """From inference, and from sampling: how the control moves when the weights are shaken by their errors."""
+    weights, rng = choice.weights, np.random.default_rng(seed)
+    assert weights.log_error is not None and weights.control_error is not None
+    possible = np.isfinite(weights.log)[fleet.agents.parts.control_owner]
+    span = np.ptp(np.where(possible, weights.control, choice.control[:, None]), axis=1)
+    error = np.nan_to_num(choice.beliefs.marginal_error) * span + _ROUNDING * (span + abs(choice.control))
+    variance = ((fleet.shares(choice.beliefs) * weights.control_error) ** 2).sum(axis=1)
+    for _ in range(_SHAKES if weights.log_error.any() else 0):
+        shaken = replace(
+            weights, log=weights.log + weights.log_error * rng.standard_normal(weights.log.shape)
+        )
+        variance += (fleet.choice(shaken, _SETTLED, sweeps).control - choice.control) ** 2 / _SHAKES
+    return np.asarray(error + np.sqrt(variance))
