@@ -129,6 +129,8 @@ def _write_npz(solution: Solution, file: IO[bytes]) -> None:
         if isinstance(value, Deferred):
             return stored(value.function, path)
         if isinstance(value, StateFunction):
+            if not hasattr(value, "kind"):  # it solves anew at each call, so there is no table to save
+                return None
             return {"function": value.kind, "fields": stored(_fields(value), path)}
         if isinstance(value, Mapping):
             return {

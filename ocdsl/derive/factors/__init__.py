@@ -16,7 +16,7 @@ from ocdsl.model.expr import Array, Expr
 from ocdsl.model.graph import substitute
 from ocdsl.model.model import Model
 
-__all__ = ["Counts", "EndCost", "FactorGraph", "Tables"]
+__all__ = ["Counts", "EndCost", "FactorGraph", "Tables", "own_costs"]
 
 
 class EndCost:
@@ -51,6 +51,26 @@ class EndCost:
             except Unfactored as fault:
                 raise Unfit((model.objective or model.time).span, f"the end cost {fault}") from None
         return self._last[1]
+
+
+def own_costs(
+    model: Model,
+    costs: Sequence[Expr],
+    symbols: Sequence[Expr],
+    parts: Sequence[Integers],
+    values: Sequence[Array],
+) -> Array:
+    """Of costs that tie no parts together, by cost, part and value. The first part pays the constants."""
+    owners, span = Ownership(model.value, symbols, parts), (model.objective or model.time).span
+    tabulation = Tabulation(owners, model.param_values, values)
+    try:
+        terms = [summands(inlined(cost), owners) for cost in costs]
+        if not all(owners.local(summand.body) for term in terms for summand in term):
+            raise Unfactored("ties the parts together")
+        with np.errstate(invalid="ignore"):
+            return np.concatenate([tabulation.by_part(term, ()) for term in terms])
+    except Unfactored as fault:
+        raise Unfit(span, f"a cost before the end {fault}") from None
 
 
 def _factors(summand: Summand, tabulation: Tabulation) -> list[Tables | Counts]:

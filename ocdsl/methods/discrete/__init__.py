@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ocdsl.methods.method import Method, Run, option
 from ocdsl.model.model import Distribution, Model
@@ -91,16 +91,25 @@ VALUE_ITERATION = replace(
 )
 
 
+@dataclass(frozen=True)
+class KlOptions(IterationOptions):
+    inference: Literal["exact", "bp", "mean_field"] | None = option(
+        None, "over independent parts: exact, bp or mean_field; exact where that is affordable if left out"
+    )
+
+
 def _fit_kl(model: Model) -> object:
-    from ocdsl.methods.discrete.kl.choice import choice
+    from ocdsl.methods.discrete.kl.route import route
 
-    return choice(model)
-
-
-def _solve_kl(model: Model, options: IterationOptions, run: Run) -> Solution:
-    from ocdsl.methods.discrete.kl.solve import solve
-
-    return solve(model, options, run)
+    return route(model)
 
 
-KL = Method("kl", "choosing the law of a noise, at a price", IterationOptions, _fit_kl, _solve_kl)
+def _solve_kl(model: Model, options: KlOptions, run: Run) -> Solution:
+    from ocdsl.methods.discrete.kl.choice import Choice
+
+    jointly = options.inference is None and isinstance(_fit_kl(model), Choice)
+    module = import_module(f"ocdsl.methods.{'discrete.kl' if jointly else 'agents.factored'}.solve")
+    return cast("Solution", module.solve(model, options, run))
+
+
+KL = Method("kl", "choosing the law of a noise, at a price", KlOptions, _fit_kl, _solve_kl)

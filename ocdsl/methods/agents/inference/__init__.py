@@ -8,7 +8,7 @@ import numpy as np
 
 from ocdsl.derive.factors import FactorGraph
 from ocdsl.derive.factors.graph import Integers
-from ocdsl.methods.agents.inference.beliefs import Beliefs, Energies
+from ocdsl.methods.agents.inference.beliefs import Beliefs, Energies, Witnesses
 from ocdsl.methods.agents.inference.elimination import Elimination
 from ocdsl.methods.agents.inference.mean_field import mean_field
 from ocdsl.methods.agents.inference.particles import checked
@@ -19,7 +19,7 @@ from ocdsl.model.expr import Array
 __all__ = ["Beliefs", "Inference", "Kind"]
 
 Kind = Literal["exact", "bp", "mean_field"]
-AFFORDABLE, _MOST_WORK = 3e6, 4e7  # entries that elimination visits
+AFFORDABLE, MOST_WORK = 3e6, 4e7  # entries that elimination visits
 
 
 class Inference:
@@ -33,10 +33,10 @@ class Inference:
     ) -> None:
         self.graph, self.temperature = graph, temperature
         work = self._elimination.work if kind in (None, "exact") else np.inf
-        if kind == "exact" and work > _MOST_WORK:
+        if kind == "exact" and work > MOST_WORK:
             raise ProblemError(
                 f"exact inference over these {len(graph.valid)} parts needs up to {work:.3g} entries, "
-                f"and the limit is {_MOST_WORK:.0e}; use inference = bp"
+                f"and the limit is {MOST_WORK:.0e}; use inference = bp"
             )
         self.kind: Kind = kind or ("exact" if work <= affordable else "bp")
 
@@ -57,20 +57,26 @@ class Inference:
     def checked(self, log_weights: Array, found: Beliefs, seed: int = 0) -> tuple[Beliefs, Integers]:
         """With its errors, and one joint draw of the values. It takes far longer than a call."""
         fields, random = self._fields(log_weights), np.random.default_rng(seed)
+        if found.log_z == -np.inf:
+            return found, np.zeros(len(fields), np.intp)
         if self.kind == "exact":
             return found, self._elimination.draw(fields, self.temperature, random)
-        if self.kind == "mean_field":
-            self._propagation(fields, 1e-4, 200)
-        errors, draw = checked(self._propagation, fields, found, random)
-        if self._elimination.work <= AFFORDABLE:
-            truth = self._elimination(fields, self.temperature)
-            errors = replace(
-                found,
-                error=abs(found.log_z - truth.log_z) + found.rounding + truth.error,
-                marginal_error=float(abs(found.marginals - truth.marginals).max()),
-                cost_errors=abs(found.costs - truth.costs),
-            )
-        return found if found.exact else errors, draw
+        if self._elimination.work > AFFORDABLE:
+            if self.kind == "mean_field":
+                self._propagation(fields, 1e-4, 200)
+            errors, draw = checked(self._propagation, fields, found, random)
+            return found if found.exact else errors, draw
+        truth = self._elimination(fields, self.temperature)
+        if truth.log_z == -np.inf:
+            return truth, np.zeros(len(fields), np.intp)
+        errors = replace(
+            found,
+            error=abs(found.log_z - truth.log_z) + found.rounding + truth.error,
+            marginal_error=float(abs(found.marginals - truth.marginals).max()) + truth.error,
+            cost_errors=abs(found.costs - truth.costs) + truth.cost_errors,
+            witnesses=Witnesses(truth.marginals[None], np.ones(1)),
+        )
+        return errors, self._elimination.draw(fields, self.temperature, random)
 
     def resume(self, earlier: "Inference") -> None:
         """Start from the messages of another graph, where they have the same form."""

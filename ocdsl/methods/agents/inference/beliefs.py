@@ -1,6 +1,6 @@
 """What inference gives, and what its approximate forms share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +10,23 @@ from ocdsl.derive.factors import FactorGraph
 from ocdsl.model.expr import Array
 
 _FORBIDDEN = 100.0  # how far, in logarithms, a forbidden value lies below all that is allowed
+_SPREADS = 4  # standard errors, which come from few runs
+
+
+@dataclass(frozen=True)
+class Witnesses:
+    """Independent estimates of the marginals, or the exact ones alone."""
+
+    marginals: Array  # by run, part and value
+    shares: Array  # of each run in their mean
+
+    def error(self, value: Array, estimates: Array) -> Array:
+        """Of a value, given each run's estimate of it."""
+        return np.asarray(abs(np.tensordot(self.shares, estimates, 1) - value) + self.spread(estimates))
+
+    def spread(self, estimates: Array) -> Array:
+        deviation = estimates.std(axis=0, ddof=int(len(estimates) > 1))
+        return np.asarray(_SPREADS * deviation * np.linalg.norm(self.shares))
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,14 @@ class Beliefs:
     error: float = np.nan  # of log Z
     marginal_error: float = np.nan
     cost_errors: Array = field(default_factory=lambda: np.array(np.nan))
+    witnesses: Witnesses | None = None  # of an approximate answer that has been checked
+
+    def error_of(self, function: Callable[[Array], Array]) -> Array:
+        """Of a linear function of the marginals."""
+        value = function(self.marginals)
+        if self.witnesses is None:
+            return self.marginal_error * abs(value)
+        return self.witnesses.error(value, np.array([function(m) for m in self.witnesses.marginals]))
 
     @classmethod
     def impossible(cls, graph: FactorGraph) -> "Beliefs":
@@ -48,7 +73,7 @@ def exp(values: Array) -> Array:
 
 def normalised(values: Array, axis: int = -1) -> Array:
     """Logarithms of chances."""
-    return values - np.expand_dims(np.maximum(log_sum(values, axis), -1e300), axis)
+    return np.asarray(values - np.expand_dims(np.maximum(log_sum(values, axis), -1e300), axis))
 
 
 def mean_costs(costs: Array, chances: Array) -> Array:

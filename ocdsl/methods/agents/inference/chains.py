@@ -43,7 +43,8 @@ class Chains:
         self.used = np.zeros(self.shape, bool)
         self.used.flat[self._filled], self.used[:, 0] = True, True
         self._steps = [
-            [(k, self.levels[k]) for k in np.flatnonzero(row)[1:].tolist()] for row in self.used.any(axis=2)
+            [(k, self.levels[k]) for k in np.flatnonzero(row)[1:].tolist()]
+            for row in np.asarray(self.used.any(axis=2))
         ]
         self._depth = 2 * _MARGIN
 

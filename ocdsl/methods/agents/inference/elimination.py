@@ -35,7 +35,7 @@ class Elimination:
         self._weights = np.concatenate(
             [np.zeros((0, *graph.valid.shape), np.int32), *(c.weights for c in graph.counts)]
         )
-        self._members = self._weights.any(axis=2)
+        self._members = np.asarray(self._weights.any(axis=2))
         self._caps = np.array([_last_change(costs) for costs in self._counts], np.intp)
         self._barred = np.array([np.isinf(costs[:, -1]).any() for costs in self._counts], bool)
         self._tied = np.zeros((count, count), bool)
@@ -142,7 +142,7 @@ class Elimination:
             for f in closing:
                 costs = costs + self._counts[f][:, sums[f]]
             for scope, table in due.get(part, ()):
-                costs = costs + table[:, *(values[other] for other in scope)]
+                costs = costs + table[(slice(None), *(values[other] for other in scope))]
             for f in counts[self._barred[counts]]:
                 costs = costs + np.where(sums[f] == self._caps[f], np.inf, 0)
             alive = np.broadcast_to(costs.sum(axis=0) < np.inf, shape).copy()

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocdsl.derive.factors.graph import Integers
-from ocdsl.methods.agents.inference.beliefs import Beliefs, drawn, exp, log_sum, normalised
+from ocdsl.methods.agents.inference.beliefs import Beliefs, Witnesses, drawn, exp, log_sum, normalised
 from ocdsl.methods.agents.inference.chains import LOGARITHMS, Chains
 from ocdsl.methods.agents.inference.propagation import Propagation, TableMessages
 from ocdsl.model.expr import Array
 
 _RUNS, _WORK = 8, 2e6  # the last in particles × entries that each visits
-_SPREADS = 4  # standard errors, which come from so few runs
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,14 @@ def checked(
     marginals = np.array([[np.bincount(part, minlength=width) for part in run.T] for run in runs.chosen])
     costs = np.array([graph.costs(run).mean(axis=1) for run in runs.chosen])
 
-    def error(value: Array, estimates: Array) -> Array:
-        gap = abs(np.tensordot(runs.shares, estimates, 1) - value)
-        return np.asarray(gap + _SPREADS * estimates.std(axis=0, ddof=1) * np.linalg.norm(runs.shares))
-
-    spread = _SPREADS * runs.log_z.std(ddof=1) * np.linalg.norm(runs.shares)
+    witnesses = Witnesses(marginals / runs.chosen.shape[1], runs.shares)
     with np.errstate(invalid="ignore"):
         errors = replace(
             found,
-            error=float(abs(runs.mean - found.log_z) + spread + found.rounding),
-            marginal_error=min(1.0, float(error(found.marginals, marginals / runs.chosen.shape[1]).max())),
-            cost_errors=error(found.costs, costs),
+            error=float(abs(runs.mean - found.log_z) + witnesses.spread(runs.log_z) + found.rounding),
+            marginal_error=min(1.0, float(witnesses.error(found.marginals, witnesses.marginals).max())),
+            cost_errors=witnesses.error(found.costs, costs),
+            witnesses=witnesses,
         )
     if not np.isfinite(costs).all():  # some particles found nothing that is allowed
         errors = replace(errors, error=np.inf)
@@ -78,9 +74,9 @@ def _run(guide: Propagation, fields: Array, messages: list[Array], random: np.ra
         weights = log_sum(scores, 1).reshape(_RUNS, count)
         log_z += log_sum(weights, 1) - np.log(count)
         marks = (np.arange(count) + random.random((_RUNS, 1))) / count + np.arange(_RUNS)[:, None]
-        parents = np.searchsorted(exp(normalised(weights)).cumsum(), marks.ravel()).reshape(_RUNS, count)
+        picks = np.searchsorted(exp(normalised(weights)).cumsum(), marks.ravel()).reshape(_RUNS, count)
         first = count * np.arange(_RUNS)[:, None]
-        parents = parents.clip(first, first + count - 1).ravel()
+        parents = picks.clip(first, first + count - 1).ravel()
         chosen = chosen[parents]
         chosen[:, part] = drawn(exp(normalised(scores[parents])), random)
         for view in views:

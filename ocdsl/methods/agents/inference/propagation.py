@@ -1,16 +1,19 @@
 """Damped belief propagation. A message from a counting factor takes time in proportion to its sums."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ocdsl.derive.factors.graph import Integers
 from ocdsl.methods.agents.inference.beliefs import Beliefs, Energies, exp, log_sum, normalised
 from ocdsl.methods.agents.inference.chains import Chains
+from ocdsl.methods.agents.inference.mixing import Mixer
 from ocdsl.model.expr import Array
 
-_STEP, _LEAST_STEP = 0.7, 0.05  # the share of a new message
-_PATIENCE = 40  # iterations without progress, after which the step is halved
+_SHARE, _LEAST_SHARE = 0.9, 0.05  # of a new message
+_PATIENCE = 40  # iterations with no progress; then the share is halved and mixing is turned off, or on
 
 
 class TableMessages:
@@ -57,24 +60,24 @@ class Propagation:
             self.messages = list(earlier.messages)
 
     def __call__(self, fields: Array, tol: float, iterations: int) -> Beliefs:
-        graph, energies = self.energies.graph, self.energies.finite(fields)
-        step, best, waited, count, change = 1.0 if graph.loopless else _STEP, np.inf, 0, 0, np.inf
+        energies, loopless = self.energies.finite(fields), self.energies.graph.loopless
+        share, mixer = (1.0, None) if loopless else (_SHARE, Mixer())
+        best, waited, count, change = np.inf, 0, 0, np.inf if self.groups else 0
         while change > tol and count < iterations:
-            count, change, updated = count + 1, 0.0, []
-            laws = normalised(self._scores(fields, self.messages))
-            for group, old, energy in zip(self.groups, self.messages, energies, strict=True):
-                current, axis = group.by_level(laws), _axis(group)
-                new = group.messages(current - old, energy)
-                new -= np.take(new, [0], axis)
-                # How far the factor's view of each part is from the part's own.
-                change = max(change, abs(exp(normalised(current + new - old, axis)) - exp(current)).max())
-                if graph.loopless:  # it settles wholly, even where a chance is too small to show
-                    change = max(change, (abs(new - old) / (1 + abs(new))).max())
-                updated.append(old + step * (new - old))
-            self.messages = updated
+            count, laws = count + 1, normalised(self._scores(fields, self.messages))
+            steps, residuals, weights, gaps = zip(
+                *map(partial(_step, laws), self.groups, self.messages, energies), strict=True
+            )
+            point, step = _flat(self.messages), share * _flat(steps)
+            # With no loops the messages settle wholly, even where a chance is too small to show.
+            change = float((abs(step) / (1 + abs(point))).max()) if loopless else max(gaps)
+            point = mixer(point, step, _flat(residuals), _flat(weights)) if mixer else point + step
+            pieces = np.split(point, np.cumsum([message.size for message in self.messages])[:-1])
+            self.messages = [piece.reshape(g.shape) for piece, g in zip(pieces, self.groups, strict=True)]
             best, waited = (change, 0) if change < best else (best, waited + 1)
-            if waited > _PATIENCE and not graph.loopless:
-                step, best, waited = max(step / 2, _LEAST_STEP), np.inf, 0
+            if waited > _PATIENCE and not loopless:
+                share, best, waited = max(share / 2, _LEAST_SHARE), np.inf, 0
+                mixer = None if mixer else Mixer()
         found = self._beliefs(fields, energies, count, bool(change <= tol))
         if not found.exact:
             return found
@@ -110,6 +113,22 @@ class Propagation:
         return Beliefs(
             marginals, float(log_z), costs, converged and self.energies.graph.loopless, converged, count
         )
+
+
+def _step(
+    laws: Array, group: TableMessages | Chains, old: Array, energy: Array
+) -> tuple[Array, Array, Array, float]:
+    """The messages' change; the same about its mean; how much each entry matters; and the marginals' gap."""
+    current, axis = group.by_level(laws), _axis(group)
+    step, chances = group.messages(current - old, energy) - old, exp(current)
+    residual = step - (chances * step).sum(axis=axis, keepdims=True)
+    gap = abs(exp(normalised(current + step, axis)) - chances).max()
+    # A count's messages stay 0 at level 0, and a table's stay level on average.
+    return step - step[:, :1] if axis == 1 else residual, residual, np.sqrt(chances + 1e-6), float(gap)
+
+
+def _flat(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([array.ravel() for array in arrays])
 
 
 def _axis(group: TableMessages | Chains) -> int:

@@ -1,0 +1,1 @@
+"""KL control of parts that move independently, and meet only in the end cost."""

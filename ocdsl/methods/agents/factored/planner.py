@@ -1,0 +1,80 @@
+"""The best laws from any time and joint state: each part's weights, and then inference over the ends."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ocdsl.derive.factors.graph import Integers
+from ocdsl.methods.agents.factored.walker import Course, Walker
+from ocdsl.methods.agents.inference import Beliefs, Inference
+from ocdsl.model.expr import Array
+from ocdsl.results.solution import SolveError, StateFunction
+
+
+@dataclass(frozen=True)
+class Plan:
+    reaches: list[Array]
+    weights: Array  # by part and end state
+    beliefs: Beliefs
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    walkers: list[Walker]
+    places: list[Integers]  # of each part in the flat state
+    inference: Inference
+    first: int
+    iterations: int
+
+    @property
+    def outcomes(self) -> int:
+        """The most that a part has."""
+        return max((w.moves[0].onward.shape[1] for w in self.walkers if w.moves), default=1)
+
+    def plan(self, time: float, x: Array) -> Plan | None:
+        """None at a time or a state that the problem does not have."""
+        step = time - self.first
+        starts = [walker.number(x[place]) for walker, place in zip(self.walkers, self.places, strict=True)]
+        if step not in range(len(self.walkers[0].dues)) or -1 in starts:
+            return None
+        reaches = [walker.reach(int(step), start) for walker, start in zip(self.walkers, starts, strict=True)]
+        weights = np.full(self.inference.graph.valid.shape, -np.inf)
+        for row, reach in zip(weights, reaches, strict=True):
+            row[: reach.shape[1]] = reach[-1]
+        self.inference.reset()  # so that an answer does not depend on what was asked before
+        return Plan(reaches, weights, self.inference(weights, iterations=self.iterations))
+
+    def courses(self, plan: Plan, ends: Array) -> list[Course]:
+        return [w.course(reach, end) for w, reach, end in zip(self.walkers, plan.reaches, ends, strict=True)]
+
+    def openings(self, courses: list[Course]) -> Array:
+        """By part and outcome."""
+        return np.array([np.pad(c.opening, (0, self.outcomes - len(c.opening))) for c in courses])
+
+    def settled(self, time: float, x: Array) -> Plan | None:
+        plan = self.plan(time, x)
+        if plan and not plan.beliefs.converged:
+            raise SolveError("not converged", f"'{self.inference.kind}' did not settle at t = {time:g}")
+        return plan
+
+
+@dataclass(frozen=True, eq=False)
+class Law(StateFunction):
+    planner: Planner
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        planner = self.planner
+        laws = np.full((len(t), len(planner.walkers), planner.outcomes), np.nan)
+        for law, plan in zip(laws, map(planner.settled, t, x), strict=True):
+            if plan and len(plan.reaches[0]) > 1:
+                law[:] = planner.openings(planner.courses(plan, plan.beliefs.marginals))
+        return laws
+
+
+@dataclass(frozen=True, eq=False)
+class Value(StateFunction):
+    planner: Planner
+
+    def __call__(self, t: Array, x: Array) -> Array:
+        plans, price = map(self.planner.settled, t, x), self.planner.inference.temperature
+        return np.array([-price * plan.beliefs.log_z if plan else np.nan for plan in plans])
