@@ -11,8 +11,8 @@ if TYPE_CHECKING:
 
 Options = TypeVar("Options")
 Progress = Callable[[str, float, float | None], None]
-# What an objective is. A local optimum and a policy's cost bound the optimum; an approximation does not.
-Figure = Literal["optimum", "local optimum", "policy's cost", "approximation"]
+# What an objective is. All but an approximation are the optimum, or lie on its costly side.
+Figure = Literal["optimum", "local optimum", "policy's cost", "bound", "approximation"]
 
 
 def option(default: Any, help: str, *, least: float | None = None, above: float | None = None) -> Any:
@@ -70,6 +70,8 @@ class Planning:
     fit: "Callable[[Model], object]"
     planner: Callable[[Any, Run], Planner]  # from the options
     refits: bool = True  # whether new values of params can make a model unfit
+    noisy: bool = False  # whether it plans for the model's noise even though it draws none
+    shrinks: bool = False  # whether it aims at the end, so that `simulate` keeps that end by default
 
 
 @dataclass(frozen=True)

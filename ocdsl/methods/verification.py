@@ -175,6 +175,7 @@ class Verification:
 _EXCUSES = {
     "local optimum": "a local optimum may be",
     "policy's cost": "a policy that is not optimal may be",
+    "bound": "a bound may be",
     "approximation": "an approximation may be",
     "optimum": "its error allows",
 }

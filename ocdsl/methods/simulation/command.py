@@ -188,11 +188,12 @@ def _by_controller(
     if request.steps:
         raise ProblemError("'steps' is for a policy; give a controller's 'period', or its own option 'steps'")
     random = not features(plant).keys().isdisjoint((Feature.NOISE, Feature.RANDOM_START))
-    # A method that does not sample plans as if there were no noise.
-    controller = Controller(
-        recipe, model if method.random else nominal(model), method.name, options, request.seed
-    )
     settings, _ = driver.configured(model, replace(method, options=method.planning.options), options, 0)
+    if method.planning.shrinks and not settings.horizon and not model.endless:
+        within = (request.duration or first_duration(plant)) <= first_duration(model)
+        options = {**options, "horizon": "shrinking"} if within else options
+    planned = model if method.random or method.planning.noisy else nominal(model)
+    controller = Controller(recipe, planned, method.name, options, request.seed)
     if plant.variables:  # the plant keeps those of the first plan
         for state in (s for s in plant.states if not getattr(s.start, "constant", False)):
             raise Unfit(state.span, f"there are variables, and the start of '{state.name}' is not given")
