@@ -4,11 +4,14 @@ from collections.abc import Callable
 
 from ocdsl.derive.linear_quadratic import linear_quadratic
 from ocdsl.derive.mean_variance import mean_variance
+from ocdsl.derive.parts import independent_parts
+from ocdsl.derive.parts.targets import agents
 from ocdsl.derive.structure import Feature, Unfit, cost, features, risk
 from ocdsl.derive.temperature import linearly_solvable
 from ocdsl.model.calculus import degree
 from ocdsl.model.flat import size
 from ocdsl.model.functionals import discounted
+from ocdsl.model.graph import ZERO
 from ocdsl.model.model import Model
 from ocdsl.model.rewrites import minimizing, settled
 
@@ -53,7 +56,21 @@ def problem_class(model: Model) -> str:
     marks = list(dict.fromkeys(mark for feature, mark in _MARKS.items() if feature in found))
     if Feature.NOISE in found and Feature.VARIANCE not in found and _holds(linearly_solvable, plain):
         marks.append(f"linearly solvable with λ = {linearly_solvable(plain).temperature:.6g}")
+    if Feature.NOISE in found and kind[1] != "linear-quadratic":
+        marks += _parts(model)
     return "; ".join(", ".join(group) for group in (kind, sizes, marks) if group)
+
+
+def _parts(model: Model) -> list[str]:
+    if _holds(agents, model):
+        most = max(int(team.allowed.sum(axis=1).max()) for team in agents(model).teams)
+        return [
+            f"{len(agents(model).parts)} independent agents with up to {most} target{'s'[: most != 1]} each"
+        ]
+    ends = cost(model).terminal is not ZERO or Feature.ONCE_CONSTRAINT in features(model)
+    if ends and _holds(independent_parts, model):
+        return [f"{len(independent_parts(model))} parts that are independent until the end"]
+    return []
 
 
 def _plain(model: Model) -> Model:

@@ -306,6 +306,8 @@ def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
     if isinstance(outcome, SolveError):
         outcome.method, outcome.seed = method.name, seed
     figure = "optimum" if method.figure == "local optimum" and is_convex(model) else method.figure
+    if figure == "optimum" and isinstance(outcome, Solution) and outcome.diagnostics.get("exact") is False:
+        figure = "approximation"
     return Result(method.name, figure, time.monotonic() - began, outcome, method.random)
 
 

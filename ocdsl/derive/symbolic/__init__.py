@@ -14,6 +14,7 @@ from ocdsl.derive.symbolic.derivation import Derivation
 from ocdsl.derive.symbolic.glossary import write_glossary
 from ocdsl.derive.symbolic.hjb import Hjb, linear_bellman
 from ocdsl.derive.symbolic.page import Page
+from ocdsl.derive.symbolic.parts import write_parts
 from ocdsl.derive.symbolic.pmp import Principle
 from ocdsl.derive.symbolic.riccati import Regulator
 from ocdsl.derive.symbolic.scope import Scope
@@ -53,6 +54,7 @@ FORMS: dict[str, Callable[[Page], object]] = {
     "hjb": lambda page: Hjb(page.scope).write(page),
     "bellman": bellman,
     "linear-bellman": linear_bellman,
+    "parts": write_parts,
     "riccati": lambda page: closed.write_cost_to_go(page, Regulator(page)),
     "fokker-planck": lambda page: Diffusion(page.scope).fokker_planck(page),
     "kolmogorov": lambda page: Diffusion(page.scope).kolmogorov(page),

@@ -131,9 +131,15 @@ def _taken(options: dict[str, Any], settings: type[Any]) -> dict[str, Any]:
 
 
 def _planner(model: Model, name: str | None) -> Method[Any] | None:
-    """The method, if it is to act as a controller: when it is named, or has no policy to give."""
-    method = driver.named(name) if name else model.preference and METHODS[model.preference.method]
-    return method if method and method.planning and (name or method.figure == "policy's cost") else None
+    """The method, if it is to act as a controller: when it is named, or has no policy but to plan anew."""
+    named = name or (model.preference and model.preference.method)
+    method = driver.named(named) if named else driver.choose(model, None)[0]
+    asked = name or (model.preference and method.figure == "policy's cost")
+    return (
+        method
+        if method.planning and (asked or (method.planning.shrinks and not model.time.discrete))
+        else None
+    )
 
 
 def _refuse_period(request: Request) -> None:

@@ -8,7 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from ocdsl.derive.structure import Feature, features
 from ocdsl.methods.method import ControllerOptions, Method, Planner, Planning, Run, option
+from ocdsl.model.errors import ProblemError
 
 if TYPE_CHECKING:
     from ocdsl.model.model import Model
@@ -37,7 +39,23 @@ def _fit_agents(model: Model) -> object:
     return fit(model)
 
 
+def _fit(model: Model) -> object:
+    if model.time.discrete and Feature.KL in features(model):
+        from ocdsl.methods.agents.factored.team import team
+
+        return team(model)
+    return _fit_agents(model)
+
+
 def _solve(model: Model, options: Options, run: Run) -> Solution:
+    if model.time.discrete:
+        from ocdsl.methods.agents.factored import solve as factored
+        from ocdsl.methods.discrete import KlOptions
+
+        if options.samples or options.steps:
+            raise ProblemError("the options 'samples' and 'steps' are for continuous time")
+        given = KlOptions(inference=options.inference, tol=options.tol, iterations=options.iterations)
+        return factored.solve(model, given, run)
     from ocdsl.methods.agents.coordination.solve import solve
 
     return solve(model, options, run)
@@ -53,8 +71,8 @@ COORDINATION = Method(
     "coordination",
     "independent agents that must each end on a target, coupled by the end cost",
     Options,
-    _fit_agents,
+    _fit,
     _solve,
     random=True,
-    planning=Planning(PlanOptions, _fit_agents, _planner),
+    planning=Planning(PlanOptions, _fit_agents, _planner, shrinks=True),
 )

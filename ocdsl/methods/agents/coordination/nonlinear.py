@@ -56,7 +56,7 @@ class NonlinearAgents:
                 shares, pushes = np.exp(logs - total), _pushes(noise, surface.trip)[..., 0, :]
                 log[pair], push[pair] = total, np.einsum("rs,rsm->m", shares, pushes)
                 if self.samples:
-                    # A draw that finds no way back hints at a fold of the surface, whose far side is not seen.
+                    # A lost draw hints at a fold of the surface, whose far side is not seen.
                     log_error[pair] = math.hypot(_noisiness(shares[..., None])[0], lost / 2)
                     push_error[pair] = _noisiness(shares[..., None] * (pushes - push[pair]))
                     push_error[pair] += lost / 2 / math.sqrt(end - start)

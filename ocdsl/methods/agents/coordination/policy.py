@@ -1,9 +1,9 @@
-"""The policy and the value, which are inferred afresh at each state. A saved one holds its problem."""
+"""The policy and the value, which are inferred afresh at each state. They are pickled as their problem's text."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,8 +23,6 @@ _SETTLED, _SWEEPS = 1e-9, 2000
 
 @dataclass(frozen=True, eq=False)
 class Coordinated(StateFunction):
-    kind: ClassVar[str] = "coordinated"
-
     text: str
     params: dict[str, Array]
     options: dict[str, Any]

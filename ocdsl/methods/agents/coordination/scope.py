@@ -15,11 +15,14 @@ def fit(model: Model) -> list[Motion]:
     """Of each team."""
     found = agents(model)
     motions = [Motion(team, found.temperature) for team in found.teams]
-    nonlinear = [motion for motion in motions if not motion.linear]
-    if (pairs := sum(motion.team.allowed.sum() for motion in nonlinear)) > _MOST_PAIRS:
+    if (pairs := nonlinear_pairs(motions)) > _MOST_PAIRS:
         raise Unfit(
-            nonlinear[0].model.states[0].dynamics[0].span,
+            next(motion for motion in motions if not motion.linear).model.states[0].dynamics[0].span,
             f"there are {pairs:,} pairs of a nonlinear agent and a target; the most is {_MOST_PAIRS:,}",
         )
     _ = found.graph
     return motions
+
+
+def nonlinear_pairs(motions: list[Motion]) -> int:
+    return sum(int(motion.team.allowed.sum()) for motion in motions if not motion.linear)

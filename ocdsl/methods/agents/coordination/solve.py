@@ -10,25 +10,27 @@ from ocdsl.methods.agents.coordination.answer import named, solution_of
 from ocdsl.methods.agents.coordination.fleet import Choice, Fleet
 from ocdsl.methods.agents.coordination.linear import LinearAgents
 from ocdsl.methods.agents.coordination.policy import Coordinated
+from ocdsl.methods.agents.coordination.scope import fit, nonlinear_pairs
 from ocdsl.methods.method import Run
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import flatten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
-_FIRST_SAMPLES, _MOST_SAMPLES = 1024, 2**18  # for one pair, and for all
+_LEAST_SAMPLES = 256  # for one pair
+_FIRST_SAMPLES, _MOST_SAMPLES = 2**15, 2**18  # for all
 _SETTLED, _SWEEPS, _SHAKES = 1e-9, 2000, 8
 _ROUNDING = 1e-11
 
 
 def solve(model: Model, options: Options, run: Run) -> Solution:
-    samples = options.samples or _FIRST_SAMPLES
+    pairs = nonlinear_pairs(fit(model))
+    samples = options.samples or max(_LEAST_SAMPLES, 2 * (_FIRST_SAMPLES // max(2 * pairs, 4)))
     fleet = Fleet(model, options, samples, run)
     x = flatten(model.value, [state.start for state in model.states])  # type: ignore[misc]
     start, end = float(model.value(model.time.start)), float(model.value(model.time.end))
     temperature, sweeps = fleet.agents.temperature, options.iterations or _SWEEPS
     sampled = [team for team in fleet.teams if not isinstance(team, LinearAgents)]
-    pairs = sum(team.motion.team.allowed.sum() for team in sampled)
     while True:
         run.progress("choosing targets", 0, None)
         choice = fleet.choice(fleet.weights(x, start, end), _SETTLED, sweeps)
@@ -80,12 +82,12 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
 
 
 def _control_error(fleet: Fleet, choice: Choice, sweeps: int, seed: int) -> Array:
-    """From inference, and from sampling: how the control moves when the weights are shaken by their errors."""
+    """From inference, and from sampling: how far it moves when the weights are shaken by their errors."""
     weights, rng = choice.weights, np.random.default_rng(seed)
     assert weights.log_error is not None and weights.control_error is not None
-    possible = np.isfinite(weights.log)[fleet.agents.parts.control_owner]
-    span = np.ptp(np.where(possible, weights.control, choice.control[:, None]), axis=1)
-    error = np.nan_to_num(choice.beliefs.marginal_error) * span + _ROUNDING * (span + abs(choice.control))
+    owner = fleet.agents.parts.control_owner
+    error = choice.beliefs.error_of(lambda marginals: (marginals[owner] * weights.control).sum(axis=1))
+    error = error + _ROUNDING * (fleet.shares(choice.beliefs) * abs(weights.control)).sum(axis=1)
     variance = ((fleet.shares(choice.beliefs) * weights.control_error) ** 2).sum(axis=1)
     for _ in range(_SHAKES if weights.log_error.any() else 0):
         shaken = replace(
