@@ -21,6 +21,7 @@ from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.model.rewrites import minimizing
+from ocdsl.results.scenes import landmarks
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic, Span
 
@@ -212,7 +213,7 @@ def chosen_seed(given: Any, *, random: bool) -> int:
 def finished(solution: Solution, model: Model, method: Method[Any], reason: str, seed: int) -> Solution:
     maximize = model.objective is not None and model.objective.maximize
     sign = -1 if maximize else 1
-    return replace(
+    whole = replace(
         solution,
         objective=float(sign * solution.objective) + 0.0,
         error=float(solution.error),
@@ -232,6 +233,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         labels={q.name: list(q.set.labels) for q in (*model.states, *model.controls) if q.set.labels},
         lets=_Lets(model, solution),
     )
+    return replace(whole, diagnostics={**whole.diagnostics, **landmarks(model, whole)})
 
 
 def _signed(figures: Mapping[str, Any], sign: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ocdsl.model.expr import Array
 from ocdsl.results.files import destination, elements, write_atomically
+from ocdsl.results.scenes import scene_of
 from ocdsl.results.solution import Solution
 from ocdsl.results.sweep import Row, Sweep
 
@@ -22,7 +23,11 @@ _MOST_PANELS, _MOST_LINES, _MOST_LABELS = 24, 50, 8
 
 
 def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
-    """One panel a state or control, and then those of any learning."""
+    """A scene of the joints or agents if there is one; else a panel a state or control, and any learning."""
+    if scene := scene_of(solution):
+        figure = blank(scene.size, shown=path is None)
+        scene.draw(figure)
+        return written(_titled(figure, solution), path)
     names, curves = list(solution.trajectory)[:_MOST_PANELS], solution.diagnostics.get("learning")
     over_runs = bool(curves) and "checkpoint" in solution.diagnostics["learning"]
     figure = panels(len(names) + (3 if over_runs else 2 if curves else 0), "time", shown=path is None)
@@ -36,9 +41,13 @@ def plot(solution: Solution, path: str | PathLike[str] | None) -> "Figure":
         _draw_learning(figure.axes[-2], curves, {"cost": "mean cost", "objective": "estimated optimum"})
         _draw_learning(figure.axes[-1], curves, {"ess_fraction": "effective fraction", "tempering": "β"})
         figure.axes[-1].set_ylim(0, 1.05)
+    return written(_titled(figure, solution), path)
+
+
+def _titled(figure: "Figure", solution: Solution) -> "Figure":
     status = "" if solution.status == "solved" else f" ({solution.status})"
     figure.suptitle(f"{solution.method}: objective {solution.objective:.7g} ± {solution.error:.1g}{status}")
-    return written(figure, path)
+    return figure
 
 
 def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
@@ -64,19 +73,21 @@ def plot_sweep(sweep: Sweep, path: str | PathLike[str] | None) -> "Figure":
     return written(figure, path)
 
 
-def panels(count: int, label: str, *, shown: bool) -> "Figure":
+def blank(size: tuple[float, float], *, shown: bool) -> "Figure":
     """A figure that is to be shown must be pyplot's."""
-    columns = math.ceil(count / 4) if count <= 8 else 3
-    rows = math.ceil(count / max(1, columns))
-    size = (2.5 + 4 * max(1, columns), 0.9 + 1.7 * max(1, rows))
     if shown:
         from matplotlib import pyplot
 
-        figure = pyplot.figure(figsize=size, layout="constrained")
-    else:
-        from matplotlib.figure import Figure
+        return pyplot.figure(figsize=size, layout="constrained")
+    from matplotlib.figure import Figure
 
-        figure = Figure(figsize=size, layout="constrained")
+    return Figure(figsize=size, layout="constrained")
+
+
+def panels(count: int, label: str, *, shown: bool) -> "Figure":
+    columns = math.ceil(count / 4) if count <= 8 else 3
+    rows = math.ceil(count / max(1, columns))
+    figure = blank((2.5 + 4 * max(1, columns), 0.9 + 1.7 * max(1, rows)), shown=shown)
     for k in range(count):
         axes = figure.add_subplot(rows, columns, k + 1)
         axes.spines[["top", "right"]].set_visible(False)
