@@ -315,6 +315,14 @@ def _simulated(model: Model, solution: Solution, run: Run) -> Simulated | None:
     """None if the policy cannot be run, or not in the time that is left."""
     if not (runs := _run_count(model)):
         return None
+    planning = driver.named(solution.method).planning
+    if (
+        planning
+        and planning.shrinks
+        and not model.time.discrete
+        and Feature.ONCE_CONSTRAINT in features(model)
+    ):
+        return None  # it plans anew at each step, for exact targets, whose cost in closed loop is not finite
 
     def policy(t: Array, x: Array) -> Array:
         run.progress("simulating its policy", 0, None)

@@ -12,12 +12,13 @@ from ocdsl.derive.factors import EndCost, FactorGraph
 from ocdsl.derive.parts import Kind, Parts, independent_parts
 from ocdsl.derive.parts.summands import moving, summands
 from ocdsl.derive.parts.tracing import BUDGET, Ints, TooLarge, Tracer
+from ocdsl.derive.probes import probes
 from ocdsl.derive.structure import Feature, Unfit, admit, cost
 from ocdsl.derive.temperature import linearly_solvable
 from ocdsl.model.arrays import entries
 from ocdsl.model.conditions import relations
 from ocdsl.model.expr import Array, Expr, postorder
-from ocdsl.model.flat import size
+from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.functionals import functionals, split
 from ocdsl.model.graph import INF, ONE, ZERO, apply, get, opened, reduce, substitute, table, where
 from ocdsl.model.model import Constraint, Model, Term
@@ -70,7 +71,7 @@ class Agents:
 def agents(model: Model) -> Agents:
     """Raises Unfit unless the problem is linearly solvable, and its parts meet only through their targets."""
     model = minimizing(model)
-    admit(model, Feature.CONTINUOUS_TIME, Feature.NOISE, Feature.ONCE_CONSTRAINT)
+    admit(model, Feature.CONTINUOUS_TIME, Feature.NOISE, Feature.ONCE_CONSTRAINT, Feature.PERIODIC)
     assert model.objective is not None
     aims, forbidden = _requirements(model)
     if not aims:
@@ -83,6 +84,7 @@ def agents(model: Model) -> Agents:
     fixed = np.zeros(size(model.x), dtype=bool)
     for kind in parts.kinds:
         fixed[parts.positions(kind).states[:, _team(kind).fixed]] = True
+    _check_periods(model, fixed)
     joint, own = _end_costs(model, fixed, forbidden)
     if own:
         parts = _parts(
@@ -107,6 +109,21 @@ def _parts(model: Model) -> Parts:
             f"the most are {_MOST_STATES} and {_MOST_CONTROLS}",
         )
     return parts
+
+
+def _check_periods(model: Model, fixed: NDArray[np.bool_]) -> None:
+    """A periodic state is followed without wrapping, which is right if nothing sees its whole turns."""
+    seen = [e for state in model.states for e in (state.dynamics[0].rate, state.dynamics[0].diffusion)]
+    seen += [cost(model).running, cost(model).terminal]
+    for state in (state for state in model.states if state.boundary):
+        if unflatten(model.x, fixed)[state.symbol].any():
+            raise Unfit(state.span, f"a target fixes the periodic state '{state.name}'")
+        point = probes(model) | {w: np.ones(w.shape) for w in model.w}
+        turns = np.random.default_rng(0).integers(-2, 3, point[state.symbol].shape)
+        turned = point[state.symbol] + turns * model.value(state.set.upper - state.set.lower)
+        before, after = (flatten(model.at(p), seen) for p in (point, point | {state.symbol: turned}))
+        if not np.allclose(before, after, equal_nan=True):
+            raise Unfit(state.span, f"the dynamics or the cost jumps at the seam of '{state.name}'")
 
 
 def _at_end(model: Model, expr: Expr) -> Expr:

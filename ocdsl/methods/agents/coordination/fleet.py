@@ -58,12 +58,13 @@ class Fleet:
             if not isinstance(team, LinearAgents):
                 team.reset()
 
-    def weights(self, x: Array, start: float, end: float, *, coarse: bool = False) -> Weights:
+    def weights(self, x: Array, start: float, end: float, halvings: int = 0) -> Weights:
+        """With the number of time steps halved so many times."""
         count, width = self.agents.graph.valid.shape
         log, log_error = np.full((count, width), -np.inf), np.zeros((count, width))
         control, control_error = np.zeros((2, size(self.model.u), width))
         for team, places in zip(self.teams, self._places, strict=True):
-            own = team.weights(x[places.states], start, end, coarse=coarse)
+            own = team.weights(x[places.states], start, end, halvings)
             members, listed = team.motion.team.kind.members, slice(own.log.shape[1])
             log[members, listed], control[places.controls, listed] = own.log, own.control.mT
             if own.log_error is not None and own.control_error is not None:

@@ -38,8 +38,8 @@ class LinearAgents:
             self.steps *= 2
         return refines
 
-    def weights(self, x: Array, start: float, end: float, *, coarse: bool = False) -> Weights:
-        steps = (self.steps // 2 or 2) if coarse else self.steps
+    def weights(self, x: Array, start: float, end: float, halvings: int = 0) -> Weights:
+        steps = max(1, self.steps >> halvings)
         whole = self._pieces(start, end, steps).joined().then(self._toll)
         state = np.column_stack([x, np.ones(len(x))])[..., None]
         white = self._whitening(whole)
@@ -102,7 +102,7 @@ class LinearAgents:
         """Just one, if they are all alike; else by the Magnus expansion of order four."""
         h = (end - start) / steps
         if self._still is not None:
-            return Passage.of(h * self._still.repeat(steps if steps <= 2 else 1, axis=0))
+            return Passage.of(h * self._still)
         early, late = (self._hamiltonian(start + h * (np.arange(steps) + node)) for node in _GAUSS)
         return Passage.of(h * (early + late) / 2 + h * h * math.sqrt(3) / 12 * (late @ early - early @ late))
 

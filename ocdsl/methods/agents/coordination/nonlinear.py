@@ -42,9 +42,9 @@ class NonlinearAgents:
         return refines
 
     @np.errstate(all="ignore")
-    def weights(self, x: Array, start: float, end: float, *, coarse: bool = False) -> Weights:
+    def weights(self, x: Array, start: float, end: float, halvings: int = 0) -> Weights:
         surface, routes = self._found(
-            x, start, end, self.steps // 2 if coarse else self.steps, keep=not coarse
+            x, start, end, max(self._least, self.steps >> halvings), keep=not halvings
         )
         shape, m = self.motion.team.allowed.shape, self.motion.controls
         log, log_error = np.full(math.prod(shape), -np.inf), np.zeros(math.prod(shape))

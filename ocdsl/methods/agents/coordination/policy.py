@@ -1,4 +1,4 @@
-"""The policy and the value, which are inferred afresh at each state. They are pickled as their problem's text."""
+"""The policy and the value, inferred afresh at each state. They are pickled as their problem's text."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property

@@ -1,6 +1,7 @@
 """`coordination` from the start state: weights are refined until the objective is known well enough."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,7 @@ from ocdsl.results.solution import Solution, SolveError
 _LEAST_SAMPLES = 256  # for one pair
 _FIRST_SAMPLES, _MOST_SAMPLES = 2**15, 2**18  # for all
 _SETTLED, _SWEEPS, _SHAKES = 1e-9, 2000, 8
-_ROUNDING = 1e-11
+_ROUNDING, _CAUTION = 1e-11, 1.5
 
 
 def solve(model: Model, options: Options, run: Run) -> Solution:
@@ -33,13 +34,12 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
     sampled = [team for team in fleet.teams if not isinstance(team, LinearAgents)]
     while True:
         run.progress("choosing targets", 0, None)
-        choice = fleet.choice(fleet.weights(x, start, end), _SETTLED, sweeps)
         stepped = any(team.steps > 1 for team in fleet.teams)
-        coarse = (
-            fleet.choice(fleet.weights(x, start, end, coarse=True), _SETTLED, sweeps) if stepped else choice
-        )
-        value = fleet.value(choice.beliefs, start, end)
-        bias = abs(value - fleet.value(coarse.beliefs, start, end, panels=243))
+        levels = (2, 1, 0) if stepped else (0,)
+        choices = [fleet.choice(fleet.weights(x, start, end, k), _SETTLED, sweeps) for k in levels]
+        values = [fleet.value(choice.beliefs, start, end) for choice in choices]
+        choice, value = choices[-1], values[-1]
+        bias = float(_bias(values)) + abs(value - fleet.value(choice.beliefs, start, end, panels=243))
         noise = temperature * float(np.linalg.norm(choice.beliefs.marginals * choice.weights.log_error))
         scale = max(abs(value), temperature)
         goal = (options.tol or (1e-6 if fleet.linear else 1e-2)) * scale
@@ -55,7 +55,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
     beliefs, _ = fleet.inference.checked(choice.weights.log, choice.beliefs, run.seed)
     choice = replace(choice, beliefs=beliefs)
     solution = solution_of(fleet, choice, x, start, end)
-    control_error = abs(choice.control - coarse.control) + _control_error(fleet, choice, sweeps, run.seed)
+    control_error = _bias([c.control for c in choices]) + _control_error(fleet, choice, sweeps, run.seed)
     figures = {"samples": samples, "standard_error": noise} if sampled else {}
     figures |= {"steps": max(team.steps for team in fleet.teams), "step_bias": bias} if stepped else {}
     short = f"The work allowed leaves the agents' weights with an error of {bias + noise:.2g}."
@@ -79,6 +79,12 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
             "not converged", f"the error is {solution.error:.2g}, and tol asks for {goal:.2g}", solution
         )
     return solution
+
+
+def _bias(figures: Sequence[Array] | Sequence[float]) -> Array:
+    """Of the last, where each has twice the steps of the one before. One change may be small by chance."""
+    changes = abs(np.diff(figures, axis=0))
+    return np.asarray(_CAUTION * np.maximum(changes[0] / 2, changes[1]) if len(changes) else 0.0)
 
 
 def _control_error(fleet: Fleet, choice: Choice, sweeps: int, seed: int) -> Array:
