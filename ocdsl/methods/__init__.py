@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ocdsl.methods.agents.coordination import COORDINATION
+from ocdsl.methods.agents.variational import VARIATIONAL
 from ocdsl.methods.discrete import DP, KL, POLICY_ITERATION, VALUE_ITERATION
 from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
@@ -21,6 +22,7 @@ _ALL: tuple[Method[Any], ...] = (
     *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
     COORDINATION,
     *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
+    VARIATIONAL,
     *LEARNERS,
 )
 METHODS = {method.name: method for method in _ALL}
