@@ -1,4 +1,4 @@
-"""The stag hunt with 10 hunters on 20 × 20 cells as a whole process, and inference for 100 agents and targets.
+"""The stag hunt with 10 hunters on 20 × 20 cells as a whole process; and 100 agents with 100 targets.
 
 Run `python benchmarks/stag_hunt.py` on an idle machine.
 """

@@ -129,3 +129,23 @@ def test_refusals(old, new, reason):
 def test_an_end_out_of_reach(inference):
     with pytest.raises(ocdsl.SolveError, match="every path"):
         ocdsl.parse(MIXED + "require final(sum(stock) > ring + 4)").solve("kl", inference=inference)
+
+
+def test_a_consensus_away_from_the_likeliest_value():
+    """The cost is Σy² − (Σy)²/n, so Z is a convolution. From no messages, `bp` settles on the wrong mode."""
+    found = ocdsl.parse("""
+        param n = 25
+        time t in 0..5
+        state y[n] in -4..4 = 0
+        noise d[n] ~ choice([-1, 0, 1])
+        next(y) = clip(y + d, -4, 4)
+        minimize total(kl(d)/5) + final(sum((y[a] - sum(y)/n)^2 for a in 1..n) - y[1])
+    """).solve()
+    y, step = np.arange(-4, 5), (np.eye(9, k=-1) + np.eye(9, k=1) + np.diag([2, *[1] * 7, 2])) / 3
+    own = np.log(np.linalg.matrix_power(step, 5)[4]) - 5 * y**2
+    sums = own + 5 * y
+    for _ in range(24):
+        shifted = [np.pad(sums + w, (k, 8 - k), constant_values=-np.inf) for k, w in enumerate(own)]
+        sums = np.logaddexp.reduce(shifted)
+    wanted = -np.logaddexp.reduce(sums + np.arange(-100, 101) ** 2 / 5) / 5
+    assert abs(found.objective - wanted) <= found.error < 0.05

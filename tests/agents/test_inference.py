@@ -61,6 +61,7 @@ def enumerated(graph, log_weights, temperature):
         ("max(x) - min(sin(a*x[a]) for a in 1..n)", None),
         ("sum(sqrt(sum(x[a] == x[b] for b in 1..n)) for a in 1..n)", None),
         ("((x[1] == 2) + (x[3] == 2) + (x[4] == 2) - 2)^2 + x[1]*x[2]*x[5]", None),
+        ("(max(x) <= 1) + 2*(min(x) < 0) + (inf if min(x) > 0 else 0)", "counts"),
         ("x[1 + (x[3] > 0)] + max(k)", None),
         (f"{CROWDS} + {CHAIN}", None),
     ],
@@ -110,7 +111,8 @@ def test_particles_bound_the_error(end, kind, monkeypatch):
     monkeypatch.setattr("ocdsl.methods.agents.inference.AFFORDABLE", 0)
     inference = Inference(graph, 0.5, kind)
     found, draw = inference.checked(weights, inference(weights))
-    assert abs(found.log_z - log_z) <= found.error <= abs(found.log_z - log_z) + 0.3
+    room = np.log(3) if MEETINGS in end else 0.3  # parts that attract have a mode for each value
+    assert abs(found.log_z - log_z) <= found.error <= abs(found.log_z - log_z) + room
     assert abs(found.marginals - marginals).max() <= found.marginal_error
     assert np.isfinite(graph.costs(draw[None]))
 
@@ -124,6 +126,41 @@ def test_many_agents_with_few_targets_stay_exact():
     found = inference(np.log([[0.2, 0.3, 0.5]] * 60))
     assert found.exact
     assert found.log_z == pytest.approx(np.log(z))
+
+
+def test_the_greatest_and_the_least_of_many():
+    z, p = np.array([-1, 0.5, 2]), np.array([0.05, 0.9, 0.05])
+
+    def within(low, high):
+        return p[low : high + 1].sum() ** 30
+
+    wanted = sum(
+        (within(a, b) - within(a + 1, b) - within(a, b - 1) + within(a + 1, b - 1)) * np.exp(z[a] - z[b] ** 2)
+        for a in range(3)
+        for b in range(a, 3)
+    )
+    found = Inference(factored("max(x)^2 - min(x)", 30)[2], 1)(np.log([p] * 30))
+    assert found.exact
+    assert found.log_z == pytest.approx(np.log(wanted))
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "sum(a*x[a]/sum(x[a] == x[b] for b in 1..n) for a in 1..n)",
+        "sum(1/k[1 + (x[a] > 0) + (x[a] > 1)] for a in 1..n)",
+        "sum(any(x[a] == x[b] for b in 1..n if a != b) for a in 1..n)",
+        "sum(min(abs(x[a] - z[j]) for a in 1..n) for j in 1..m)",
+        "0 if max(k) <= 15 else inf",
+        "sum((x[a] - sum(x)/n)^2 for a in 1..n)",
+    ],
+)
+def test_forms_too_wide_for_a_table(end):
+    model, expr, graph = factored(end, 20)
+    random = np.random.default_rng(3)
+    chosen = np.array([random.choice(3, 20, p=p) for p in random.dirichlet([0.3] * 3, 200)])
+    wanted = model.at({model.x[0]: np.array([-1, 0.5, 2])[chosen]})(expr)
+    assert graph.costs(chosen)[0] == pytest.approx(wanted, abs=1e-10)
 
 
 def test_a_hundred_agents_and_targets():

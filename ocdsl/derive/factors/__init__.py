@@ -5,7 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from ocdsl.derive.factors.cases import by_cases
 from ocdsl.derive.factors.counts import counted
+from ocdsl.derive.factors.extremes import by_levels, quantified
 from ocdsl.derive.factors.graph import Counts, FactorGraph, Integers, Tables, Unfactored, joined
 from ocdsl.derive.factors.ownership import Ownership, inlined
 from ocdsl.derive.factors.summands import Summand, multiplied_out, summands
@@ -28,7 +30,8 @@ class EndCost:
     def __init__(
         self, model: Model, costs: Sequence[Expr], parts: Sequence[Sequence[int] | Integers]
     ) -> None:
-        self._costs = [inlined(substitute(cost, {model.time.symbol: model.time.end})) for cost in costs]
+        end = {model.time.symbol: model.time.end}
+        self._costs = [quantified(inlined(substitute(cost, end))) for cost in costs]
         self._parts = [np.asarray(part, np.intp) for part in parts]
         self._params = [p.symbol for p in model.params if any(p.symbol in c.symbols for c in self._costs)]
         self._last: tuple[list[bytes], FactorGraph] | None = None
@@ -84,4 +87,9 @@ def _factors(summand: Summand, tabulation: Tabulation) -> list[Tables | Counts]:
         return [counted(summand, tabulation)]
     if products := multiplied_out(summand, tabulation.owners):
         return [factor for product in products for factor in _factors(product, tabulation)]
-    return tabled(summand, tabulation)
+    try:
+        return tabled(summand, tabulation)
+    except Unfactored:
+        if not (simpler := by_levels(summand, tabulation) or by_cases(summand, tabulation)):
+            raise
+    return [factor for piece in simpler for factor in _factors(piece, tabulation)]

@@ -29,16 +29,18 @@ class _Digit:
 
 def counted(summand: Summand, tabulation: Tabulation) -> Counts:
     owners, over = tabulation.owners, summand.over
+    tests: set[Expr] = set()  # sums of which only 0 or more than 0 matters
 
     def leaf(e: Expr) -> bool:
         adds = e.op == "sum" or (e.op == "add" and sum(not arg.constant for arg in e.args) > 1)
         return owners.local(e) or (adds and all(owners.local(s.body) for s in summands(e, owners)))
 
     def as_sum(e: Expr) -> Expr:
-        if e.op == "any":
-            return apply("lt", 0, reduce("sum", e.bound, e.args[0]))
-        if e.op == "all":
-            return apply("eq", 0, reduce("sum", e.bound, apply("not", e.args[0])))
+        if e.op in ("any", "all"):
+            tests.add(
+                found := reduce("sum", e.bound, e.args[0] if e.op == "any" else apply("not", e.args[0]))
+            )
+            return apply("lt" if e.op == "any" else "eq", 0, found)
         if e.op in REDUCTIONS and e.data.data.length > _WRITTEN_OUT:
             raise Unfactored("is not a function of counts")
         return combine(REDUCTIONS[e.op][0], instances(e.bound, e.args[0])) if e.op in REDUCTIONS else e
@@ -54,7 +56,7 @@ def counted(summand: Summand, tabulation: Tabulation) -> Counts:
                 tabulation.by_part([Summand((), ONE, e)], over)[kept], owners.owner(e, over).ravel()[kept]
             )
         else:
-            digit = _stepped(tabulation.by_part(summands(e, owners), over)[kept])
+            digit = _stepped(tabulation.by_part(summands(e, owners), over)[kept], upwards=e in tests)
         stride = next((s for other, s in strides if np.array_equal(other.weights, digit.weights)), None)
         if stride is None:
             strides.append((digit, stride := size))
@@ -82,12 +84,12 @@ def _listed(values: Array, holders: NDArray[np.intp]) -> _Digit:
     return _Digit(weights, np.array([np.resize(row, most) for row in meanings]).reshape(-1, most))
 
 
-def _stepped(values: Array) -> _Digit:
-    """Counted from the end at which most values lie, so that most weights are 0."""
+def _stepped(values: Array, *, upwards: bool) -> _Digit:
+    """Counted from the top if nearly all values lie there, so that most weights are 0."""
     low, high = values.min(axis=2, keepdims=True), values.max(axis=2, keepdims=True)
     if not np.isfinite(high - low).all():
         raise Unfactored("has a sum that is not finite")
-    base = high if values.sum() > (low + high).sum() / 2 * values.shape[2] else low
+    base = low if upwards or values.sum() <= (low + 3 * high).sum() / 4 * values.shape[2] else high
     distances = high - values if base is high else values - low
     units = np.array([_unit(row[row > 0]) for row in distances]).reshape(-1, 1)
     weights = np.rint(distances / units[..., None]).astype(np.int32)

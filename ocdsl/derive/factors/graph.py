@@ -43,6 +43,15 @@ class Counts:
         """By factor and part."""
         return np.asarray(self.weights.any(axis=2))
 
+    @cached_property
+    def nested(self) -> bool:
+        """Whether each factor only asks if any part passes a level, on one scale for all."""
+        if self.costs.shape[2] > 2:
+            return False
+        passes = self.weights.reshape(len(self.weights), -1) > 0
+        passes = passes[passes.sum(axis=1).argsort()]
+        return bool((passes[:-1] <= passes[1:]).all())
+
 
 @dataclass(frozen=True, eq=False)
 class FactorGraph:

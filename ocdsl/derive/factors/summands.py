@@ -21,7 +21,11 @@ class Summand:
 
 
 def summands(expr: Expr, owners: Ownership) -> list[Summand]:
-    found, pending = [], [Summand((), ONE, expr)]
+    return split_up(Summand((), ONE, expr), owners)
+
+
+def split_up(whole: Summand, owners: Ownership) -> list[Summand]:
+    found, pending = [], [whole]
     while pending:
         item = pending.pop()
         if item.body is ZERO or item.scale is ZERO:

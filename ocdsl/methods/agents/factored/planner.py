@@ -41,8 +41,7 @@ class Planner:
         weights = np.full(self.inference.graph.valid.shape, -np.inf)
         for row, reach in zip(weights, reaches, strict=True):
             row[: reach.shape[1]] = reach[-1]
-        self.inference.reset()  # so that an answer does not depend on what was asked before
-        return Plan(reaches, weights, self.inference(weights, iterations=self.iterations))
+        return Plan(reaches, weights, self.inference.searched(weights, iterations=self.iterations))
 
     def courses(self, plan: Plan, ends: Array) -> list[Course]:
         return [w.course(reach, end) for w, reach, end in zip(self.walkers, plan.reaches, ends, strict=True)]

@@ -115,7 +115,7 @@ def _joined(built: Team, pieces: Sequence[Array]) -> Array:
     """The parts' states side by side along the last axis, with NaN below one that has fewer rows."""
     flat = np.full((*max(piece.shape[:-1] for piece in pieces), size(built.model.x)), np.nan)
     for part, piece in zip(built.parts.each, pieces, strict=True):
-        flat[*map(slice, piece.shape[:-1]), part.states] = piece
+        (flat[: len(piece)] if piece.ndim > 1 else flat)[..., part.states] = piece
     return flat
 
 

@@ -62,7 +62,7 @@ def _moves(team: Team, time: int) -> list[Moves]:
         ]
         places = [np.append(part.states, size(model.x) + part.noises) for part in team.parts.each]
         costs = _own(team, time, [term.running for term in team.terms], [*model.x, *model.w], places, values)
-    for member, cost in zip(team.members, costs, strict=True):
+    for member, charged in zip(team.members, costs, strict=True):
         stage, at = member.stage, _at(member, time, np.arange(len(member.states)))
         onward, inside = stage.arrival
         entry, *acts = substitute_all([stage.entry, *stage.acts], stage.point)
@@ -72,7 +72,7 @@ def _moves(team: Team, time: int) -> list[Moves]:
             message = f"the chances are not a law at {stage.states.shown(state)}"
             raise _fault(team, model.noises[0].span, message, "they must be 0 or more, and add up to 1")
         open_ = here & (chance > 0) & (at(combine("and", [ONE, inside, *acts])) != 0).reshape(shape)
-        cost = _defined(team, np.where(open_.ravel(), cost, 0)).reshape(-1, *shape)
+        cost = _defined(team, np.where(open_.ravel(), charged, 0)).reshape(-1, *shape)
         weights = np.where(open_, np.log(np.where(open_, chance, 1)) - cost.sum(axis=0) / team.price, -np.inf)
         numbers = np.where(open_, at(onward).reshape(shape), 0).astype(np.intp)
         found.append(Moves(numbers, weights, np.where(cost < np.inf, cost, 0)))

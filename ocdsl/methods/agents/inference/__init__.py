@@ -11,6 +11,7 @@ from ocdsl.derive.factors.graph import Integers
 from ocdsl.methods.agents.inference.beliefs import Beliefs, Energies, Witnesses
 from ocdsl.methods.agents.inference.elimination import Elimination
 from ocdsl.methods.agents.inference.mean_field import mean_field
+from ocdsl.methods.agents.inference.modes import Mode, modes
 from ocdsl.methods.agents.inference.particles import checked
 from ocdsl.methods.agents.inference.propagation import Propagation
 from ocdsl.model.errors import ProblemError
@@ -32,6 +33,7 @@ class Inference:
         self, graph: FactorGraph, temperature: float, kind: Kind | None = None, affordable: float = AFFORDABLE
     ) -> None:
         self.graph, self.temperature = graph, temperature
+        self._searched: tuple[Array, float, list[Mode]] | None = None
         work = self._elimination.work if kind in (None, "exact") else np.inf
         if kind == "exact" and work > MOST_WORK:
             raise ProblemError(
@@ -54,6 +56,14 @@ class Inference:
             return self._propagation(fields, tol, iterations)
         return mean_field(self._energies, fields, tol, iterations)
 
+    def searched(self, log_weights: Array, tol: float = 1e-9, iterations: int = 2000) -> Beliefs:
+        """Afresh; and `bp` from several starts, for its weightiest fixed point."""
+        self.reset()
+        fields = self._fields(log_weights)
+        if self.kind != "bp" or (fields.max(axis=1) == -np.inf).any():
+            return self(log_weights, tol, iterations)
+        return self._modes(fields, tol, iterations)[0].beliefs
+
     def checked(self, log_weights: Array, found: Beliefs, seed: int = 0) -> tuple[Beliefs, Integers]:
         """With its errors, and one joint draw of the values. It takes far longer than a call."""
         fields, random = self._fields(log_weights), np.random.default_rng(seed)
@@ -62,9 +72,8 @@ class Inference:
         if self.kind == "exact":
             return found, self._elimination.draw(fields, self.temperature, random)
         if self._elimination.work > AFFORDABLE:
-            if self.kind == "mean_field":
-                self._propagation(fields, 1e-4, 200)
-            errors, draw = checked(self._propagation, fields, found, random)
+            guides = [mode.messages for mode in self._modes(fields, 1e-4, 200)]
+            errors, draw = checked(self._propagation, guides, fields, found, random)
             return found if found.exact else errors, draw
         truth = self._elimination(fields, self.temperature)
         if truth.log_z == -np.inf:
@@ -86,6 +95,12 @@ class Inference:
     def reset(self) -> None:
         if self.kind == "bp":
             self._propagation.reset()
+
+    def _modes(self, fields: Array, tol: float, iterations: int) -> list[Mode]:
+        """The check of an answer reuses its search."""
+        if self._searched is None or self._searched[1] > tol or not np.array_equal(self._searched[0], fields):
+            self._searched = fields, tol, modes(self._propagation, fields, tol, iterations)
+        return self._searched[2]
 
     def _fields(self, log_weights: Array) -> Array:
         return np.where(self.graph.valid, log_weights - self._own, -np.inf)

@@ -22,11 +22,15 @@ class Witnesses:
 
     def error(self, value: Array, estimates: Array) -> Array:
         """Of a value, given each run's estimate of it."""
-        return np.asarray(abs(np.tensordot(self.shares, estimates, 1) - value) + self.spread(estimates))
+        return np.asarray(
+            abs(np.tensordot(self.shares, estimates, 1) - value) + spread(estimates, self.shares)
+        )
 
-    def spread(self, estimates: Array) -> Array:
-        deviation = estimates.std(axis=0, ddof=int(len(estimates) > 1))
-        return np.asarray(_SPREADS * deviation * np.linalg.norm(self.shares))
+
+def spread(estimates: Array, shares: Array) -> Array:
+    """How far their weighted mean may be off."""
+    deviation = estimates.std(axis=0, ddof=int(len(estimates) > 1))
+    return np.asarray(_SPREADS * deviation * np.linalg.norm(shares))
 
 
 @dataclass(frozen=True)

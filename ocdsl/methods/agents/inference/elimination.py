@@ -112,13 +112,17 @@ class Elimination:
     def _work(self, order: Sequence[int]) -> float:
         """A bound. The counts have no more joint values than the ways to share the parts among kinds."""
         work, size, kinds, widths = 0.0, 1.0, set[bytes](), self._graph.valid.sum(axis=1)
+        groups = self._graph.counts
+        group = np.repeat(np.arange(len(groups)), [len(g.weights) for g in groups])
+        ceilings = [math.log(len(g.weights) + 1) if g.nested else np.inf for g in groups]
         sums, most = np.zeros(len(self._caps)), self._weights.max(axis=2)
         for k, (part, closing, counts, parts) in enumerate(self._schedule(order), 1):
             size *= int(self._kinds[part][0].max()) + 1
             work += size * (1 + (len(closing) + len(counts) + len(parts)) / 10)
             kinds.update(self._kinds[part][1])
             sums += most[:, part]
-            ranges = np.log(np.minimum(sums + 1, self._caps + ~self._barred).clip(1)[counts]).sum()
+            each = np.log(np.minimum(sums + 1, self._caps + ~self._barred).clip(1)[counts])
+            ranges = np.minimum(np.bincount(group[counts], each, len(groups)), ceilings).sum()
             shares = math.lgamma(k + len(kinds)) - math.lgamma(k + 1) - math.lgamma(len(kinds))
             size = min(size, math.exp(min(min(ranges, shares) + np.log(widths[parts]).sum(), 600)))
         return work

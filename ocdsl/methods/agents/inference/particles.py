@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocdsl.derive.factors.graph import Integers
-from ocdsl.methods.agents.inference.beliefs import Beliefs, Witnesses, drawn, exp, log_sum, normalised
+from ocdsl.methods.agents.inference.beliefs import Beliefs, Witnesses, drawn, exp, log_sum, normalised, spread
 from ocdsl.methods.agents.inference.chains import LOGARITHMS, Chains
 from ocdsl.methods.agents.inference.propagation import Propagation, TableMessages
 from ocdsl.model.expr import Array
@@ -28,16 +28,21 @@ class _Runs:
 
     @property
     def mean(self) -> float:
+        """Of one mode's runs; the sum of such means, where several modes are joined."""
         return float(log_sum(self.log_z, 0) - np.log(_RUNS))
 
 
 def checked(
-    guide: Propagation, fields: Array, found: Beliefs, random: np.random.Generator
+    guide: Propagation, modes: list[list[Array]], fields: Array, found: Beliefs, random: np.random.Generator
 ) -> tuple[Beliefs, Integers]:
-    """A fixed point can favour one of several modes, so half of the runs are guided by the weights alone."""
-    blind = [np.zeros_like(message) for message in guide.messages]
-    guided, plain = (_run(guide, fields, messages, random) for messages in (guide.messages, blind))
-    runs = plain if np.median(plain.log_z) > guided.mean + guided.log_z.std() else guided
+    """Runs that one mode guides may see that mode alone or all of them, so the error allows for both."""
+    blind = _run(guide, fields, [np.zeros_like(message) for message in guide.messages], random)
+    each = [_run(guide, fields, messages, random) for messages in modes]
+    best = max(each, key=lambda runs: runs.mean)
+    if np.median(blind.log_z) > best.mean + best.log_z.std():
+        each.append(best := blind)
+    runs = _Runs(np.concatenate([r.log_z for r in each]), np.concatenate([r.chosen for r in each]))
+    gap = max(abs(best.mean - found.log_z), abs(runs.mean - found.log_z))
     graph, width = guide.energies.graph, fields.shape[1]
     marginals = np.array([[np.bincount(part, minlength=width) for part in run.T] for run in runs.chosen])
     costs = np.array([graph.costs(run).mean(axis=1) for run in runs.chosen])
@@ -46,7 +51,7 @@ def checked(
     with np.errstate(invalid="ignore"):
         errors = replace(
             found,
-            error=float(abs(runs.mean - found.log_z) + witnesses.spread(runs.log_z) + found.rounding),
+            error=float(gap + spread(best.log_z, best.shares) + found.rounding),
             marginal_error=min(1.0, float(witnesses.error(found.marginals, witnesses.marginals).max())),
             cost_errors=witnesses.error(found.costs, costs),
             witnesses=witnesses,
