@@ -1,7 +1,7 @@
 """`coordination` on `problems/agents_on_a_line.oc`, with as many targets as agents.
 
 First the time of a control step. Then the comparison of Wiegerinck, van den Broek and Kappen (2006): the cost
-in closed loop and the time of a step, by the number of agents. Greedy agents each head for the nearest target.
+in closed loop and the time of a step, by the number of agents. A greedy agent heads for the nearest target.
 """
 
 import argparse
@@ -65,9 +65,8 @@ def main():
     for n in given.sizes:
         for inference in ["greedy", "mean_field", "bp", *["exact"] * (n <= 6)]:
             effort, crowding, ms = measured(n, inference, given.runs)
-            print(
-                f"{n:>6}  {inference:<11}{effort:>13.2f}{crowding:>10.2f}{effort + crowding:>8.2f}{ms.mean():>11.2f}"
-            )
+            costs = f"{effort:>13.2f}{crowding:>10.2f}{effort + crowding:>8.2f}"
+            print(f"{n:>6}  {inference:<11}{costs}{ms.mean():>11.2f}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Any
 
 from ocdsl.methods.agents.coordination import COORDINATION
 from ocdsl.methods.agents.variational import VARIATIONAL
+from ocdsl.methods.agents.variational import VARIATIONAL
 from ocdsl.methods.discrete import DP, KL, POLICY_ITERATION, VALUE_ITERATION
 from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
@@ -20,7 +21,7 @@ from ocdsl.methods.trajectory.indirect import PMP
 _ALL: tuple[Method[Any], ...] = (
     *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
     *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
-    COORDINATION,
+    *(VARIATIONAL, COORDINATION),
     *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
     VARIATIONAL,
     *LEARNERS,
@@ -40,6 +41,7 @@ AUTOMATIC: tuple[tuple[Method[Any], float], ...] = (
     (PATH_INTEGRAL, math.inf),
     (HJB, math.inf),
     (PICE, math.inf),  # only schedules get this far
+    (VARIATIONAL, math.inf),
     (MPPI, math.inf),
     (SMOOTHER, math.inf),
 )

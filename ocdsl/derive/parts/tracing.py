@@ -168,7 +168,7 @@ def _keys(e: Expr, rows: Rows, position: Ints) -> Ints:
 
 def _distinct(keys: Ints) -> Ints:
     ordered = np.sort(keys)
-    return ordered[np.diff(ordered, prepend=-1) != 0]
+    return np.asarray(ordered[np.diff(ordered, prepend=-1) != 0])
 
 
 def components(size: int, pairs: Ints) -> Ints:

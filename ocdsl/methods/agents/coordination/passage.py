@@ -41,7 +41,7 @@ class Passage(NamedTuple):
         short, whole = exponent / 2**doublings, np.eye(2 * n)
         for k in range(_ORDER + 2 * n, 0, -1):  # a chain of integrators needs a term for each
             whole = np.eye(2 * n) + short @ whole / k
-        back = np.linalg.inv(whole[..., n:, n:])
+        back = np.asarray(np.linalg.inv(whole[..., n:, n:]), float)
         level = (np.trace(short[..., :n, :n], axis1=-2, axis2=-1) - np.linalg.slogdet(back)[1]) / 2
         passage = cls(-back @ whole[..., n:, :n], level, back.mT, -whole[..., :n, n:] @ back)
         for _ in range(doublings):
@@ -56,7 +56,7 @@ class Passage(NamedTuple):
         stiffness = np.eye(square.shape[-1]) + self.spread @ square
         if (np.linalg.eigvals(stiffness).real <= 0).any():
             raise SolveError("not converged", "an agent that ignored its target could gain without limit")
-        return np.linalg.inv(stiffness)
+        return np.asarray(np.linalg.inv(stiffness), float)
 
     def then(self, other: "Passage") -> "Passage":
         damping = self.damping(other.square)

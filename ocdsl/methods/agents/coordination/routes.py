@@ -137,7 +137,7 @@ class Surface:
         h = _PROBE * (1 + np.linalg.norm(noise, axis=1) / 4)[:, None, None]
         probes = np.concatenate([np.zeros((1, size)), unit, -unit, unit[i] + unit[j]])
         found = self.outcome(pair, noise[:, None] + h * probes)
-        sound = np.isfinite(found).all(axis=(1, 2))
+        sound = np.asarray(np.isfinite(found).all(axis=(1, 2)))
         found[~sound] = 0
         here, up, down, across = np.split(found, [1, 1 + size, 1 + 2 * size], axis=1)
         slopes = (up - down) / (2 * h)

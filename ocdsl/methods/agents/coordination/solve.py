@@ -40,6 +40,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
         values = [fleet.value(choice.beliefs, start, end) for choice in choices]
         choice, value = choices[-1], values[-1]
         bias = float(_bias(values)) + abs(value - fleet.value(choice.beliefs, start, end, panels=243))
+        assert choice.weights.log_error is not None
         noise = temperature * float(np.linalg.norm(choice.beliefs.marginals * choice.weights.log_error))
         scale = max(abs(value), temperature)
         goal = (options.tol or (1e-6 if fleet.linear else 1e-2)) * scale
