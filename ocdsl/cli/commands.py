@@ -288,8 +288,8 @@ def derive(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="hamiltonian, pmp, hjb, bellman, linear-bellman, riccati, fokker-planck, kolmogorov or "
-            "backward-drift. By default, all that apply.",
+            help="hamiltonian, pmp, hjb, bellman, linear-bellman, riccati, fokker-planck, kolmogorov, "
+            "backward-drift or parts. By default, all that apply.",
         ),
     ] = None,
     format: Format = Format.text,

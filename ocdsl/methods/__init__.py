@@ -5,7 +5,6 @@ from typing import Any
 
 from ocdsl.methods.agents.coordination import COORDINATION
 from ocdsl.methods.agents.variational import VARIATIONAL
-from ocdsl.methods.agents.variational import VARIATIONAL
 from ocdsl.methods.discrete import DP, KL, POLICY_ITERATION, VALUE_ITERATION
 from ocdsl.methods.grid.hjb import HJB
 from ocdsl.methods.grid.linear import LINEAR_BELLMAN
@@ -21,9 +20,8 @@ from ocdsl.methods.trajectory.indirect import PMP
 _ALL: tuple[Method[Any], ...] = (
     *(RICCATI, DIRECT, PMP, LINEAR_BELLMAN, HJB),
     *(PATH_INTEGRAL, LAPLACE, PICE, MPPI, SMOOTHER),
-    *(VARIATIONAL, COORDINATION),
+    *(COORDINATION, VARIATIONAL),
     *(DP, VALUE_ITERATION, POLICY_ITERATION, KL),
-    VARIATIONAL,
     *LEARNERS,
 )
 METHODS = {method.name: method for method in _ALL}

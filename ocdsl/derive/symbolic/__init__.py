@@ -54,11 +54,11 @@ FORMS: dict[str, Callable[[Page], object]] = {
     "hjb": lambda page: Hjb(page.scope).write(page),
     "bellman": bellman,
     "linear-bellman": linear_bellman,
-    "parts": write_parts,
     "riccati": lambda page: closed.write_cost_to_go(page, Regulator(page)),
     "fokker-planck": lambda page: Diffusion(page.scope).fokker_planck(page),
     "kolmogorov": lambda page: Diffusion(page.scope).kolmogorov(page),
     "backward-drift": lambda page: Diffusion(page.scope).backward_drift(page),
+    "parts": write_parts,
 }
 
 

@@ -45,8 +45,8 @@ def write_parts(page: Page) -> None:
         "part": ("a", "b", "m"),
         "part's state": ("X", "S", "ξ"),
         "end state": ("Y", "Z", "η"),
-        "passage": ("ρ", "σ", "r"),
-        "end cost": ("φ", "Φ", "G"),
+        "passage": ("K", "σ", "r"),
+        "end cost": ("G", "Φ", "C"),
         "end law": ("P", "Q", "q"),
     }
     lam, psi, a, x, y, rho, phi, p = (

@@ -32,6 +32,7 @@ def solution_of(fleet: Fleet, choice: Choice, x: Array, start: float, end: float
         fleet.value(beliefs, start, end) + fleet.sunk(x, start),
     )
     paths.control[0] = choice.control
+    owners = named(model.x, fleet.agents.parts.state_owner.astype(float))
     return Solution(
         objective=objective,
         error=np.nan,
@@ -41,7 +42,12 @@ def solution_of(fleet: Fleet, choice: Choice, x: Array, start: float, end: float
         control_error=named(model.u, np.nan * choice.control),
         terms=_terms(fleet, beliefs.costs, objective),
         sd=named(model.x, paths.sd),
-        diagnostics={**fleet.diagnostics(beliefs), "exact": beliefs.exact, "targets": _targets(fleet)},
+        diagnostics={
+            **fleet.diagnostics(beliefs),
+            "exact": beliefs.exact,
+            "part_of": {name: part.astype(int) for name, part in owners.items()},
+            "targets": _targets(fleet),
+        },
         notes=(*([] if beliefs.exact else [_APPROXIMATE[fleet.inference.kind]]), _MEANING),
     )
 
