@@ -34,9 +34,7 @@ def run(joints, target):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[500, 10, 100, 2000])
-    print(
-        f"{'joints':>7}{'target':>16}{'first, s':>9}{'median, ms':>11}{'mean, ms':>9}{'iterations':>12}{'miss':>7}"
-    )
+    print(" joints          target first, s median, ms mean, ms  iterations   miss")
     for joints in parser.parse_args().sizes:
         run(joints, [3, 4])
         run(joints, [joints // 4, joints // 2])

@@ -1,4 +1,4 @@
-"""Joints and agents on the move. A scene is drawn from a solution's arrays alone, so a saved one has it too."""
+"""Joints and agents on the move. A scene is drawn from a solution's arrays, so a saved one has it too."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -89,7 +89,7 @@ def _cast(solution: Solution) -> _Cast | None:
 
 
 def landmarks(model: Model, solution: Solution) -> dict[str, Any]:
-    """For walkers on a grid: the cells where the end cost differs for one of them alone, and for two together."""
+    """The cells of a grid where the end cost differs for one walker alone, and for two together."""
     ends = solution.diagnostics.get("end_values")
     cast = _cast(solution) if ends else None
     if not ends or cast is None or cast.places.shape[1] != 2 or len(cast.places) < 2:
@@ -174,7 +174,12 @@ def _line(solution: Solution, cast: _Cast, figure: "Figure") -> None:
     for k, mean in enumerate(means):
         if sampled is not None:
             axes.plot(t, sampled[:, k, 0], color=f"C{k}", linewidth=0.8, label="one draw")
-        if solution.sd and len(means) <= _MOST_BANDS:
+        if sampled is None and "marginals" in solution.diagnostics and len(means) <= _MOST_BANDS:
+            goals = cast.of(solution.diagnostics["targets"], solution)[:, k, 0]
+            for goal, chance in zip(goals, solution.diagnostics["marginals"][k], strict=False):
+                style = {"color": f"C{k}", "linewidth": 9 * chance, "alpha": 0.25, "solid_capstyle": "butt"}
+                axes.plot(t[[0, -1]], [mean[0], goal], label="chance of each target", **style)
+        elif solution.sd and len(means) <= _MOST_BANDS:
             sd = cast.of(solution.sd, solution)[:, k, 0]
             axes.fill_between(t, mean - sd, mean + sd, color=f"C{k}", alpha=0.08, linewidth=0, label="± sd")
         axes.plot(t, mean, color=f"C{k}", linewidth=2 if len(means) <= _MOST_BANDS else 0.8, label="mean")

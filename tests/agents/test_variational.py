@@ -51,7 +51,8 @@ def test_the_three_joint_arm_has_the_known_bound():
 
 CLOSED = [
     "(X^2 + Y^2 - 4)^2",
-    "5*(sum(cos(sum(x[j] for j in 1..i)) for i in 1..3) - 1)^2 + sum(sin(sum(x[j] for j in 1..i)) for i in 1..3)",
+    "5*(sum(cos(sum(x[j] for j in 1..i)) for i in 1..3) - 1)^2"
+    " + sum(sin(sum(x[j] for j in 1..i)) for i in 1..3)",
     "sum(x[i]^2*sin(2*x[i] - x[1])*exp(x[i]/3) for i in 1..3)^2 + cosh(x[1] - x[2]) + 2^x[3]",
     "sum(cos(x[i] - x[j]) for i in 1..3, j in 1..3 if i < j)^2 + sum(x)^3/50 + sum(x^4)",
 ]

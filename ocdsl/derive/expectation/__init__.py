@@ -1,7 +1,7 @@
 """The mean of any function of the states, when the parts are independent Gaussians, as an expression.
 
-A product of sums is taken through the joint cumulants of its factors. They are linear in each factor and vanish
-between independent terms, so the square of a sum over n parts needs n terms, not n².
+A product of sums is taken through the joint cumulants of its factors. They are linear in each factor and
+vanish between independent terms, so the square of a sum over n parts needs n terms, not n².
 """
 
 import itertools
@@ -31,7 +31,7 @@ from ocdsl.model.graph import ZERO, apply, combine, get, index, reduce, substitu
 
 __all__ = ["Expectation", "Gaussian", "Rule", "work"]
 
-# From a dimension and the work that one node costs: nodes of the standard normal, one a row, and their weights.
+# From a dimension and the work for one node: nodes of the standard normal, one a row, and their weights.
 Rule = Callable[[int, int], tuple[Array, Array]]
 
 _FEW = 6  # forms, that get a rule of their own
@@ -169,7 +169,7 @@ class Expectation:
     def _cholesky(self, forms: Sequence[Expr]) -> list[list[Expr]]:
         rows: list[list[Expr]] = []
         for form in forms:
-            rows.append(row := [])
+            rows.append(row := list[Expr]())
             for other, above in zip(forms, rows, strict=False):
                 whole = self._cumulant(form, other)
                 left = whole - apply("add", ZERO, *(a * b for a, b in zip(row, above, strict=False)))

@@ -8,6 +8,13 @@ from ocdsl.model.graph import apply, rebuild, reduce, where
 
 _WIDTH = 0.15  # in standard deviations of what is compared
 _PARTIAL = ("sqrt", "log", "asin", "acos")
+_LOGIC: dict[str, Callable[..., Expr]] = {
+    "not": lambda _, a: 1 - a,
+    "and": lambda _, a, b: a * b,
+    "or": lambda _, a, b: a + b - a * b,
+    "all": lambda over, a: reduce("product", over, a),
+    "any": lambda over, a: 1 - reduce("product", over, 1 - a),
+}
 
 
 def softened(expr: Expr, variance: Callable[[Expr], Expr]) -> Expr:
@@ -16,26 +23,18 @@ def softened(expr: Expr, variance: Callable[[Expr], Expr]) -> Expr:
 
     done: dict[Expr, Expr] = {}
     for e in postorder(expr, children=inside):
-        args = [done.get(arg, arg) for arg in e.args]
-        match e.op if random(e) else "", *args:
-            case "lt" | "le", _, _:
-                done[e] = (1 + sign(e.args[1] - e.args[0])) / 2
-            case "sign", _:
-                done[e] = sign(e.args[0])
-            case "not", a:
-                done[e] = 1 - a
-            case "and", a, b:
-                done[e] = a * b
-            case "or", a, b:
-                done[e] = a + b - a * b
-            case "all", a:
-                done[e] = reduce("product", e.bound, a)
-            case "any", a:
-                done[e] = 1 - reduce("product", e.bound, 1 - a)
-            case "where", test, a, b if random(e.args[0]):
-                done[e] = b + test * (a - b) if _defined_everywhere(a - b) else where(e.args[0], a, b)
-            case _:
-                done[e] = rebuild(e, args)
+        args, op = [done.get(arg, arg) for arg in e.args], e.op if random(e) else ""
+        if op in ("lt", "le"):
+            done[e] = (1 + sign(e.args[1] - e.args[0])) / 2
+        elif op == "sign":
+            done[e] = sign(e.args[0])
+        elif op in _LOGIC:
+            done[e] = _LOGIC[op](e.bound, *args)
+        elif op == "where" and random(e.args[0]):
+            test, a, b = args
+            done[e] = b + test * (a - b) if _defined_everywhere(a - b) else where(e.args[0], a, b)
+        else:
+            done[e] = rebuild(e, args)
     return done[expr]
 
 

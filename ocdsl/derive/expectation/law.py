@@ -15,7 +15,7 @@ Ints = NDArray[np.intp]
 
 
 class Gaussian:
-    """Each part has `width` rows in `symbol`. A row is an element's mean, then its loads on the part's normals.
+    """Each part has `width` rows in `symbol`. Each is an element's mean, then its loads on the normals.
 
     `rows` has the row of each element of each state, from 0. `params` are read only where they are indices.
     """
@@ -25,7 +25,7 @@ class Gaussian:
     ) -> None:
         self.parts, self.width = parts, width
         self.symbol = symbol("end law", "auxiliary", (parts * width, 1 + width))
-        self._rows = {x: table(found + 1.0) for x, found in rows.items()}
+        self._rows = {x: table(found.astype(float) + 1) for x, found in rows.items()}
         self._at, self._normal = Evaluator(params), index(1, width, "k")
         self.support = cache(self._support)
 

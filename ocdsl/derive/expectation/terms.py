@@ -15,6 +15,7 @@ from ocdsl.model.graph import (
     combine,
     const,
     index,
+    instances,
     opened,
     rebuild,
     reduce,
@@ -22,7 +23,7 @@ from ocdsl.model.graph import (
     where,
 )
 
-_HIGHEST_POWER = 12
+_HIGHEST_POWER, _FEW_COORDINATES = 12, 4
 
 
 def random(e: Expr) -> bool:
@@ -77,12 +78,23 @@ def _spelled(e: Expr, varies: Callable[[Expr], bool]) -> Expr:
             tests = [apply("eq", p, k) for p, k in zip(e.args[1:], place, strict=True)]
             value = where(combine("and", tests), entry, value)
         return value
+    if e.op == "sum" and e.data.data.length <= _FEW_COORDINATES and _holds_family(e.args[0]):
+        return apply("add", *instances(e.bound, e.args[0]))  # so that each inner sum is one number
     if e.op in ("sinh", "cosh"):
         up, down = apply("exp", e.args[0]), apply("exp", -e.args[0])
         return (up - down if e.op == "sinh" else up + down) / 2
     if e.op == "pow" and not varies(e.args[0]):
         return apply("exp", e.args[1] * apply("log", e.args[0]))
     return e
+
+
+def _holds_family(term: Expr) -> bool:
+    return any(is_family(e) and not is_affine(e) for e in postorder(term, children=inside))
+
+
+def is_family(e: Expr) -> bool:
+    """A sum, or one that is written out."""
+    return e.op == "sum" or (e.op == "add" and len(e.args) > 1 and all(map(random, e.args)))
 
 
 @dataclass(frozen=True)
@@ -160,7 +172,7 @@ def linear_image(form: Expr, image: Callable[[Expr], Expr]) -> Expr:
 
 def factors(*exprs: Expr) -> tuple[Expr, list[Expr]]:
     """The constant factor of their product, and the random ones."""
-    constant, found, pending = ONE, [], list(exprs)
+    constant, found, pending = ONE, list[Expr](), list(exprs)
     while pending:
         e = pending.pop()
         if not random(e):

@@ -65,7 +65,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
 
 
 def planned(planner: VariationalPlanner) -> Solution:
-    """The error is that of the bound itself. How far the control is from the optimal one is not known here."""
+    """The error is that of the bound itself. How far the control is from the best one is not known."""
     bound, model, best = planner.bound, planner.model, planner.found[0]
     scope, shape, motion = bound.scope, best.point.shape, planner.motion
     assert model.objective is not None
@@ -118,7 +118,7 @@ def _at_start(planner: VariationalPlanner) -> float:
 
 
 def _end_costs(bound: Bound, shape: Array, costs: list[Expr]) -> tuple[Array, float]:
-    """Their means, and the error of the first. The search has fitted itself to its own rule, so these are new."""
+    """Their means, and the error of the first. The search has fitted itself to its rule, so these are new."""
     means = []
     for rule in CHECKS:
         expectation = Expectation(bound.law, rule)
@@ -132,7 +132,7 @@ def _end_costs(bound: Bound, shape: Array, costs: list[Expr]) -> tuple[Array, fl
 
 
 def _sigma_points(planner: VariationalPlanner, path: Bridge) -> tuple[Array, Array]:
-    """Flat states and controls at (point, time): the mean, and one standard deviation each way along each axis."""
+    """Flat states and controls at (point, time): the mean, and one sd each way along each axis."""
     scope, axes = planner.bound.scope, np.moveaxis(path.roots, -1, 0)
     away = np.concatenate([np.zeros_like(axes[:1]), axes, -axes])
     states, costates = scope.flat(path.means + away), scope.flat(path.costates + times(path.gains, away))

@@ -1,7 +1,7 @@
 """The bound λ·KL(q ‖ passive end law) + E_q(end cost), as a function of q.
 
-q is held in the passive law's own units. A *shape* has the axes (part, slot, 1 + slot): a part's shift, and then
-the triangular root of its covariance, with logarithms on the diagonal. Zero is the passive law.
+q is held in the passive law's own units. A *shape* has the axes (part, slot, 1 + slot): a part's shift, and
+then the triangular root of its covariance, with logarithms on the diagonal. Zero is the passive law.
 """
 
 import math
@@ -153,7 +153,7 @@ class Bound:
         _diagonal(curvature)[...] = temperature + abs(own) * scales**2
         rest = own - (stiff**2).sum(axis=0).reshape(shape.shape)[..., 0]
         curvature[..., 0] = np.maximum(abs(rest), _FLATTEST * temperature)
-        saddle = np.count_nonzero(rest < 0) > count
+        saddle = bool(np.count_nonzero(rest < 0) > count)
         value, sums = float(outputs[0] + divergence), outputs[1 : 1 + count]
         return Point(
             shape, value, divergence, gradients[0].ravel(), curvature.ravel(), stiff, sums, mixing, saddle
@@ -185,8 +185,13 @@ def _outer_function(mean: Expr, law: Expr) -> tuple[list[Expr], list[Expr]]:
 
     They tie all the parts together, and give the bound its few stiff directions.
     """
-    reached = postorder(mean, children=lambda e: () if e.op == "sum" else e.args)
-    sums = [e for e in reached if e.op == "sum" and not e.free and law in e.symbols]
+    squared = {e.args[0] for e in postorder(mean) if e.op == "mul" and e.args[0] is e.args[1]}
+
+    def is_sum(e: Expr) -> bool:
+        return e.op == "sum" or (e.op == "add" and len(e.args) > 2 and e in squared)  # or one written out
+
+    reached = postorder(mean, children=lambda e: () if is_sum(e) else e.args)
+    sums = [e for e in reached if is_sum(e) and not e.free and law in e.symbols]
     names = {symbol(f"sum {k}", "auxiliary"): e for k, e in enumerate(sums[: 16 * _MOST_SUMS])}
     outer = substitute(mean, {e: name for name, e in names.items()})
     slopes = {name: partial(outer, name) for name in names}

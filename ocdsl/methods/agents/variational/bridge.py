@@ -75,7 +75,7 @@ def policy(motion: Motion, path: Bridge) -> formulas.Formula:
         means=scope.flat(path.means),
         costates=scope.flat(path.costates),
         gains=scope.flat(np.moveaxis(path.gains, -1, 1)),
-        partners=scope.flat(partners).clip(max=count - 1) + 1,
+        partners=scope.flat(partners.astype(float)).clip(max=count - 1) + 1,
         periods=scope.periods,
     )
     panel = formulas.panel(time, named["t"])

@@ -1,10 +1,10 @@
-"""The arms in an end cost, for a picture: two or three sums over the same parts that turn with their states."""
+"""The arms in an end cost, for a picture: two or three sums over the same parts that turn with them."""
 
 from typing import Any
 
 import numpy as np
 
-from ocdsl.derive.expectation.terms import inside, linear_arguments, random, scalarised, summands
+from ocdsl.derive.expectation.terms import inside, is_family, linear_arguments, random, scalarised, summands
 from ocdsl.methods.agents.variational.bound import Bound
 from ocdsl.methods.agents.variational.bridge import Bridge
 from ocdsl.methods.agents.variational.motion import times
@@ -30,9 +30,9 @@ def chains(bound: Bound, path: Bridge) -> list[dict[str, Any]]:
     normals = np.random.default_rng(0).standard_normal((_DRAWS, *path.means.shape[1:]))
     states = np.concatenate([path.means[moments], path.means[-1] + times(path.roots[-1], normals)])
     points = [Evaluator({**bound.params, **unflatten(scope.model.x, x)}) for x in scope.flat(states)]
-    found = []
+    found, totals = [], {total for sums in arms for total in sums}
     for sums in arms:
-        ends = [_anchors(terminal, total, Evaluator(bound.params)) for total in sums]
+        ends = [_anchors(terminal, total, totals, Evaluator(bound.params)) for total in sums]
         scale, base, target = (np.stack(each, axis=-1) for each in zip(*ends, strict=True))
         links = np.array([np.stack([_links(at, total) for total in sums], axis=-1) for at in points])
         joints = (
@@ -50,9 +50,9 @@ def chains(bound: Bound, path: Bridge) -> list[dict[str, Any]]:
 def _arms(bound: Bound, terminal: Expr) -> list[list[Expr]]:
     groups: list[list[Expr]] = []
     for e in postorder(terminal, children=inside):
-        if e.op == "sum" and len(e.free) < 2 and _turns(e):
+        if is_family(e) and len(e.free) < 2 and all(map(_turns, e.args)):
             for group in groups:
-                alike = e.data.data[2:] == group[0].data.data[2:] and e.free == group[0].free
+                alike = _length(e) == _length(group[0]) and e.free == group[0].free
                 if alike and bound.law.support(e) & bound.law.support(group[0]):
                     group.append(e)
                     break
@@ -65,22 +65,28 @@ def _arms(bound: Bound, terminal: Expr) -> list[list[Expr]]:
     return [arm for arm in arms if not arm[0].free] or arms  # beside a whole arm, a family is its joints
 
 
-def _turns(total: Expr) -> bool:
-    """Whether its terms are products of sines, cosines and perhaps lengths."""
+def _length(total: Expr) -> int:
+    return int(total.data.data.length) if total.bound else len(total.args)
+
+
+def _turns(term: Expr) -> bool:
+    """Whether it is a product of sines, cosines and perhaps lengths."""
 
     def product(e: Expr) -> list[Expr]:
-        return list(inside(e)) if e.op in ("mul", "div", "neg", "where", "add") else []
+        return list(inside(e)) if e.op in ("mul", "div", "neg", "where") else []
 
-    return any(e.op in ("sin", "cos") and random(e) for e in postorder(total.args[0], children=product))
+    return any(e.op in ("sin", "cos") and random(e) for e in postorder(term, children=product))
 
 
 def _links(at: Evaluator, total: Expr) -> Array:
     """At (arm, link)."""
+    if not total.bound:
+        return np.stack(np.broadcast_arrays(*map(at, total.args)), axis=-1).reshape(-1, len(total.args))
     term = total.args[0]
     return np.moveaxis(at(term), term.free.index(total.data), -1).reshape(-1, total.data.data.length)
 
 
-def _anchors(terminal: Expr, total: Expr, at: Evaluator) -> tuple[Array, Array, Array]:
+def _anchors(terminal: Expr, total: Expr, totals: set[Expr], at: Evaluator) -> tuple[Array, Array, Array]:
     """One coordinate's scale, base and target, for each arm: the miss that it stands in is zero there."""
     count = total.free[0].data.length if total.free else 1
     parents: dict[Expr, Expr] = {}
@@ -88,10 +94,10 @@ def _anchors(terminal: Expr, total: Expr, at: Evaluator) -> tuple[Array, Array, 
         parents |= {arg: e for arg in inside(e) if arg not in parents}
     miss = total
     while miss in parents and miss in linear_arguments(parents[miss]) and parents[miss].free == total.free:
+        if miss.op == "add" and parents[miss].op not in ("add", "neg"):
+            break  # a factor from here on is a weight, not a length
         miss = parents[miss]
-    others = [
-        e for e in postorder(miss, children=lambda e: () if e.op == "sum" else inside(e)) if e.op == "sum"
-    ]
+    others = [e for e in postorder(miss, children=lambda e: () if e in totals else inside(e)) if e in totals]
     scale, offset = (
         np.ones(count),
         apply("add", ZERO, *(s.summed(ONE) for s in summands(miss) if s.body is ONE)),

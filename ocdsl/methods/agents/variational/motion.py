@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ocdsl.derive.structure import cost
 from ocdsl.methods.agents.variational.scope import Scope
@@ -33,7 +34,7 @@ class Leap:
     cost: Array
     entropy: Array
 
-    def __getitem__(self, at: int | slice | np.typing.NDArray[np.intp]) -> "Leap":
+    def __getitem__(self, at: int | slice | NDArray[np.intp]) -> "Leap":
         return Leap(*(array[at] for array in vars(self).values()))
 
     def then(self, later: "Leap") -> "Leap":
@@ -57,7 +58,7 @@ def turned(matrices: Array) -> Array:
     return matrices.swapaxes(-1, -2)
 
 
-def times(matrices: Array, vectors: Array) -> Array:
+def times(matrices: NDArray[np.floating], vectors: Array) -> Array:
     product: Array = np.einsum("...ij,...j->...i", matrices, vectors)
     return product
 
@@ -184,7 +185,7 @@ def _magnus(at: Array, length: Array) -> Array:
 
 
 def _exponential(exponent: Array) -> Leap:
-    """A short flow by its series, then doubled as a Leap: the long flow itself would lose its decaying half."""
+    """A short flow by its series, then doubled as a Leap: a long flow would lose its decaying half."""
     halvings = max(0, math.frexp(2 * abs(exponent).sum(axis=-1).max())[1])
     short, half = exponent / 2**halvings, exponent.shape[-1] // 2
     flow, term = np.eye(2 * half) + short, short

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ocdsl.results.solution import Solution
 from ocdsl_grammar import Diagnostic
 
 _JUMP = 6  # standard deviations of the passive end law, beyond which the last fit is not trusted alone
+_PROMPT, _LENIENCE = 5, 1000  # iterations from the last fit, and the factor on `tol` after them
 
 
 class VariationalPlanner:
@@ -51,7 +53,7 @@ class VariationalPlanner:
         rebuilt = self._adopt(model, end)
         self.bound.aim(self._passive_over(start, end), x)
         self.start, self.end, self.x = start, end, x
-        found, self._searched = [], True
+        found, self._searched = list[Minimum](), True
         if ending is not None and (not rebuilt or last[0].point.shape.shape == self.bound.zero.shape):
             found, self._searched = self._resumed(last[0], ending)
         if self._searched:
@@ -76,7 +78,12 @@ class VariationalPlanner:
             slip = away - times(bound.passive.root, shape[..., 0])
             away -= periods * np.round(slip / np.where(periods, periods, 1))
         shape[..., 0] = times(bound.passive.inverse, away)
-        minimum = descended(bound, shape, self._options.tol, self._options.iterations)
+        tol, most = self._options.tol, self._options.iterations
+        minimum = descended(bound, shape, tol, min(most, _PROMPT))
+        if minimum and not minimum.converged and most > _PROMPT:
+            # Now and then a part crosses to another valley. That is slow, and later calls can finish it.
+            more = descended(bound, minimum.point.shape, _LENIENCE * tol, most - _PROMPT)
+            minimum = more and replace(more, iterations=more.iterations + _PROMPT)
         if minimum is None:
             return [], True
         point, before = minimum.point, last.point

@@ -83,7 +83,7 @@ class Program:
     def _adjoints(self, scalar: Expr) -> dict[Expr, Expr]:
         """The derivative by each look-up in the array. It has no index that the look-up lacks."""
         shares: dict[Expr, list[Expr]] = {scalar: [ONE]}
-        found = {}
+        found: dict[Expr, Expr] = {}
         for e in reversed(list(postorder(scalar, children=self._inside))):
             if (adjoint := apply("add", ZERO, *shares.get(e, ()))) is ZERO or not self._varies(e):
                 continue

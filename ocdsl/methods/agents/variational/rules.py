@@ -20,7 +20,7 @@ class Budget:
     variant: int = 0
 
     def __call__(self, dimension: int, cost: int) -> tuple[Array, Array]:
-        count = min(self.work // max(cost, 1), self.nodes >> max(0, _MOST_PRODUCT - dimension))
+        count = min(self.work // max(cost, 1), self.nodes // {1: 16, 2: 2}.get(dimension, 1))
         if dimension > _MOST_PRODUCT:
             return _sobol(dimension, 1 << max(count, 64).bit_length() - 1, self.variant)
         each = max(int(count ** (1 / dimension)), 4 if dimension > 1 else 12)
@@ -31,7 +31,7 @@ class Budget:
         return grid[kept], product[kept] / product[kept].sum()
 
     def _line(self, count: int, axis: int) -> tuple[Array, Array]:
-        """Gauss-Hermite; or, with nodes to spare, even steps, which do far better on kinks and narrow peaks."""
+        """Gauss-Hermite; or, with nodes to spare, even steps, which do better on kinks and narrow peaks."""
         rng = np.random.default_rng([self.variant, axis])
         if count <= _MOST_HERMITE:
             nodes, weights = np.polynomial.hermite_e.hermegauss(count + (self.variant + axis) % 4)

@@ -25,7 +25,7 @@ class Scope:
     solvable: LinearlySolvable
     terminal: Expr  # with numbers for its exponents
     exponents: frozenset[Expr]  # the params that were in those
-    cells: Ints  # at (part, slot), a position in the flat state; a small part is padded with the one past its end
+    cells: Ints  # at (part, slot), a position in the flat state; the one past its end pads a small part
     width: int  # the end cost reads no later slot
     periods: Array  # of each flat state; 0 if it has none
 
@@ -65,7 +65,7 @@ def scope(model: Model) -> Scope:
     if (largest := int(counts.max())) > _LARGEST_PART or len(counts) * largest**2 > _MOST_ENTRIES:
         raise Unfit(
             model.states[0].span,
-            f"there are {len(counts):,} parts of up to {largest} states; the limits are {_LARGEST_PART} states, "
+            f"there are {len(counts):,} parts of up to {largest} states; the limits are {_LARGEST_PART}, "
             f"and {_MOST_ENTRIES:,} for the parts times the square of that",
         )
     unread = np.concatenate([np.full(x.size, x not in terminal.symbols) for x in model.x])

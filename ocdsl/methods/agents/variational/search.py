@@ -31,7 +31,7 @@ class Minimum:
 
 
 def minima(bound: Bound, options: PlanOptions, run: Run) -> list[Minimum]:
-    """The distinct ones, the best first. The passive law itself is often a saddle, so no guess is quite that."""
+    """The distinct ones, the best first. The passive law is often a saddle, so no guess is quite that."""
     count = options.starts or (24 if bound.work < 2000 else 8 if bound.work < 200_000 else 3)
     rng, found = np.random.default_rng(run.seed), list[Minimum]()
     for k in range(count):
@@ -75,6 +75,7 @@ def descended(
     tol = tol if bound.exact else max(tol, _ROUGH_TOL)
     pairs: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
     values = deque([math.inf], maxlen=_PATIENCE)
+    trust = 2 + abs(shape[..., 0]).max() / 4  # the longest move of a shift that is worth trying
     for iteration in range(iterations + 1):
         tick()
         inverse = _inverse(point)
@@ -88,13 +89,15 @@ def descended(
             raise SolveError("unbounded", "the bound falls without limit, so the problem has no optimum")
         values.append(point.value)
         longest = abs(step.reshape(shape.shape)).max(axis=(0, 1))
-        allowed = min(1, (2 + reach) / longest[0], 2 / longest[1:].max())
+        allowed = min(1, min(trust, 2 + reach) / longest[0], 2 / longest[1:].max())
         if (new := _lower(bound, point, allowed * step, inverse)) is None:
             if converged := not pairs:  # at a kink, or at the limit of rounding
                 break
             pairs.clear()
             continue
         moved, turned = (new.shape - point.shape).ravel(), new.gradient - point.gradient
+        went = abs(new.shape[..., 0] - point.shape[..., 0]).max()
+        trust = max(went, trust / 8) if went < 0.5 * allowed * longest[0] else max(trust, 1.5 * went)
         if (product := float(moved @ turned)) > 0:
             pairs.append((moved, turned, product))
         else:
