@@ -130,6 +130,11 @@ def test_coefficients_that_change_with_time():
     assert abs(solution.objective - expected) <= solution.error < 1e-5
 
 
+def test_a_short_gust_is_not_missed():
+    solution = ocdsl.parse(PAIR.format(drift="(50 if 0.402 < t < 0.404 else 0)", cost=0)).solve()
+    assert solution.objective == pytest.approx(pair_value(norm.logpdf([-1, 1], 0.3, 1)), abs=1e-10)
+
+
 def test_an_end_cost_on_a_state_that_no_target_fixes():
     solution = ocdsl.parse("""
         time t in [0, 1]
@@ -215,6 +220,7 @@ def test_vehicles_against_an_exact_integral_over_their_speeds():
         ("dy = v*dt", "dy = (v + x)*dt", "ties the states together"),
         ("control u, v", "control u in [-1, 1]\ncontrol v", "bounded"),
         ("y = -0.4", "y in [-2, 2] periodic = 0", "fixes the periodic state"),
+        ("v^2/2", "v^2/2 + (inf if x > 1.2 else 0)", "a test or a jump"),
         ("v^2/2", "v^2", "one λ must fit both"),
         ("final(y) in {-1, 1}", "final(y) > 0", "no target fixes"),
         ("final(y) in {-1, 1}", "at(0.5, y) == 0", "before its end"),

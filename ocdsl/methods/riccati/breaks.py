@@ -1,19 +1,36 @@
 """The times at which a coefficient jumps, has a kink or peaks. A step that ends there cannot miss them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ocdsl.methods.riccati.system import System
 from ocdsl.model.calculus import degree, partial
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import COMPARISONS, Array, Expr, postorder
 from ocdsl.model.graph import apply
+from ocdsl.model.model import Model
 from ocdsl.results.solution import SolveError
 
 MOST_BREAKS = 100_000
 _Branch = Callable[[Evaluator], Array]  # constant between breaks
+
+
+class System(Protocol):
+    """Coefficients that are expressions of params and time."""
+
+    @property
+    def model(self) -> Model: ...
+    @property
+    def start(self) -> float: ...
+    @property
+    def instants(self) -> Iterable[float]: ...
+    @property
+    def coefficients(self) -> Iterable[Expr]: ...
+    @property
+    def varying(self) -> object: ...
+    def at(self, times: Array, /) -> Evaluator: ...
 
 
 def resolution(start: float, end: float) -> float:

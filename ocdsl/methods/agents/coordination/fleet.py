@@ -44,7 +44,7 @@ class Fleet:
         self.teams: list[LinearAgents | NonlinearAgents] = []
         for motion in fit(model):
             if motion.linear:
-                self.teams.append(LinearAgents(motion, options.steps))
+                self.teams.append(LinearAgents(motion, model, options.steps))
             else:
                 from ocdsl.methods.agents.coordination import nonlinear
 
@@ -110,9 +110,11 @@ class Fleet:
         t = max((paths.t for paths in found), key=len)
         (mean, sd), control = np.empty((2, len(t), len(x))), np.empty((len(t), size(self.model.u)))
         for paths, places in zip(found, self._places, strict=True):
-            mix = np.array([np.interp(t, paths.t, unit) for unit in np.eye(len(paths.t))]).T
+            place = np.interp(t, paths.t, np.arange(len(paths.t)))
+            left = place.astype(int).clip(max=len(paths.t) - 2)
+            share = (place - left)[:, None, None]
             mean[:, places.states], sd[:, places.states], control[:, places.controls] = (
-                np.tensordot(mix, values, 1) for values in (paths.mean, paths.sd, paths.control)
+                v[left] + share * (v[left + 1] - v[left]) for v in (paths.mean, paths.sd, paths.control)
             )
         return Paths(t, mean, sd, control)
 

@@ -6,17 +6,20 @@ import numpy as np
 
 from ocdsl.methods.agents.coordination.motion import Motion, Paths, Weights, gradient
 from ocdsl.methods.agents.coordination.passage import Passage
+from ocdsl.methods.agents.coordination.timetable import edges
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten
+from ocdsl.model.model import Model
 from ocdsl.results.solution import SolveError
 
 _GAUSS = 0.5 + np.array([-1, 1]) * math.sqrt(3) / 6
 _SHOWN = 64  # steps of a mean path
-_FIRST_STEPS, _MOST_STEPS = 16, 4096  # for coefficients that change with time
+_FIRST_STEPS, _MOST_STEPS, _MOST_PIECES = 16, 4096, 2**16  # for coefficients that change with time
 
 
 class LinearAgents:
-    def __init__(self, motion: Motion, steps: int | None) -> None:
+    def __init__(self, motion: Motion, whole: Model, steps: int | None) -> None:
+        self._whole, self._work = whole, 0
         self.motion, self.fixed = motion, motion.team.fixed
         x, time = motion.model.x, motion.model.time.symbol
         self._rates = [e for rate in motion.drift for e in (*gradient(rate, x), rate)]
@@ -29,18 +32,18 @@ class LinearAgents:
         self._unlike = self._everyone if differ else self._everyone[:1]
         self._toll = Passage.toll(self._values(self._ending, np.zeros(1), motion.states + 1)[0])
         self._still = None if self._timed else self._hamiltonian(np.zeros(1))
-        self.steps = 1 << ((steps or _FIRST_STEPS) - 1).bit_length() if self._timed else 1
+        self.steps = max(4, steps or _FIRST_STEPS) if self._timed else 1
         self._refines = self._timed and steps is None
 
     def refine(self) -> bool:
         """Doubles the steps, if that may help."""
-        if refines := self._refines and self.steps < _MOST_STEPS and self.steps * len(self._unlike) < 2**16:
+        if refines := self._refines and self.steps < _MOST_STEPS and self._work < _MOST_PIECES:
             self.steps *= 2
         return refines
 
     def weights(self, x: Array, start: float, end: float, halvings: int = 0) -> Weights:
         steps = max(1, self.steps >> halvings)
-        whole = self._pieces(start, end, steps).joined().then(self._toll)
+        whole = self._pieces(start, end, steps)[1].joined().then(self._toll)
         state = np.column_stack([x, np.ones(len(x))])[..., None]
         white = self._whitening(whole)
         misses = (self.motion.team.targets - (whole.flow[:, self.fixed] @ state).mT) @ white.mT
@@ -52,8 +55,8 @@ class LinearAgents:
 
     def paths(self, x: Array, start: float, end: float, shares: Array) -> Paths:
         """A mixture of bridges, one for each target."""
-        steps, fixed, targets = max(_SHOWN, self.steps), self.fixed, self.motion.team.targets
-        times, pieces = np.linspace(start, end, steps + 1), self._pieces(start, end, steps)
+        times, pieces = self._pieces(start, end, max(_SHOWN, self.steps))
+        steps, fixed, targets = len(times) - 1, self.fixed, self.motion.team.targets
         ahead = [self._toll]
         for k in reversed(range(steps)):
             ahead.insert(0, pieces.at(k % len(pieces.level)).then(ahead[0]))
@@ -98,13 +101,14 @@ class LinearAgents:
         )
         return np.block([[rates, -gains @ gains.mT], [-self._values(self._running, times, n + 1), -rates.mT]])
 
-    def _pieces(self, start: float, end: float, steps: int) -> Passage:
-        """Just one, if they are all alike; else by the Magnus expansion of order four."""
-        h = (end - start) / steps
+    def _pieces(self, start: float, end: float, steps: int) -> tuple[Array, Passage]:
+        """The steps' edges and passages. Unless these are all one, they are Magnus's of order four."""
         if self._still is not None:
-            return Passage.of(h * self._still)
-        early, late = (self._hamiltonian(start + h * (np.arange(steps) + node)) for node in _GAUSS)
-        return Passage.of(h * (early + late) / 2 + h * h * math.sqrt(3) / 12 * (late @ early - early @ late))
+            return np.linspace(start, end, steps + 1), Passage.of((end - start) / steps * self._still)
+        times = edges(self._whole, start, end, steps)
+        self._work, h = len(times) * len(self._unlike), np.diff(times)
+        early, late = (h[:, None, None, None] * self._hamiltonian(times[:-1] + h * node) for node in _GAUSS)
+        return times, Passage.of((early + late) / 2 + math.sqrt(3) / 12 * (late @ early - early @ late))
 
     def _whitening(self, whole: Passage) -> Array:
         try:

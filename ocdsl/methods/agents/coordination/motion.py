@@ -67,6 +67,10 @@ class Motion:
         self.end_cost = team.end_cost / TEMPERATURE
         self.states, self.controls = len(rates), len(slopes)
 
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*self.drift, *(e for row in self.gain for e in row), self.potential, self.end_cost]
+
     @cached_property
     def linear(self) -> bool:
         limits = [(e, 0) for row in (*self.gain, *self.lever) for e in row]

@@ -134,12 +134,12 @@ class NonlinearAgents:
     def _needed_steps(self, x: Array, start: float, end: float) -> int:
         """Until twice as many change nothing much, under a strong noise."""
         noise = 2 * self._rng.standard_normal((len(x), 8, _SCOUTING_STEPS * self.motion.controls))
-        substeps, before = 1, np.array(np.nan)
+        timed = any(e.mentions("time") for e in self.motion.expressions)
+        substeps, before = 16 if timed else 1, np.array(np.nan)
         while substeps < _MOST_SUBSTEPS:
             ends = self.flights(Trip(x, start, end, _SCOUTING_STEPS, substeps), np.arange(len(x)), noise)
-            if (
-                abs(ends - before) <= 1e-3 * ends.std(axis=1, keepdims=True) + 1e-9 * abs(ends)
-            ).mean() > 0.95:
+            close = abs(ends - before) <= 1e-3 * ends.std(axis=1, keepdims=True) + 1e-9 * abs(ends)
+            if close.mean() > 0.95:
                 break
             substeps, before = 2 * substeps, ends
         return _SCOUTING_STEPS * substeps

@@ -69,7 +69,9 @@ class Passage(NamedTuple):
         )
 
     def joined(self) -> "Passage":
-        """Those along the first axis, whose number is a power of two."""
-        while len(self.level) > 1:
-            self = self.at(slice(0, None, 2)).then(self.at(slice(1, None, 2)))
+        """Those along the first axis, two by two."""
+        while (count := len(self.level)) > 1:
+            pairs = self.at(slice(0, count - 1, 2)).then(self.at(slice(1, count, 2)))
+            odd = self.at(slice(count - count % 2, count))
+            self = Passage(*map(np.concatenate, zip(pairs, odd, strict=True)))
         return self.at(0)
