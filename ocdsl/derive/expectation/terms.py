@@ -94,7 +94,7 @@ def _holds_family(term: Expr) -> bool:
 
 def is_family(e: Expr) -> bool:
     """A sum, or one that is written out."""
-    return e.op == "sum" or (e.op == "add" and len(e.args) > 1 and all(map(random, e.args)))
+    return e.op == "sum" or (e.op == "add" and len(inside(e)) > 1)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def chains(bound: Bound, path: Bridge) -> list[dict[str, Any]]:
 def _arms(bound: Bound, terminal: Expr) -> list[list[Expr]]:
     groups: list[list[Expr]] = []
     for e in postorder(terminal, children=inside):
-        if is_family(e) and len(e.free) < 2 and all(map(_turns, e.args)):
+        if random(e) and is_family(e) and len(e.free) < 2 and all(map(_turns, inside(e))):
             for group in groups:
                 alike = _length(e) == _length(group[0]) and e.free == group[0].free
                 if alike and bound.law.support(e) & bound.law.support(group[0]):
@@ -66,7 +66,7 @@ def _arms(bound: Bound, terminal: Expr) -> list[list[Expr]]:
 
 
 def _length(total: Expr) -> int:
-    return int(total.data.data.length) if total.bound else len(total.args)
+    return int(total.data.data.length) if total.bound else len(inside(total))
 
 
 def _turns(term: Expr) -> bool:
@@ -81,7 +81,7 @@ def _turns(term: Expr) -> bool:
 def _links(at: Evaluator, total: Expr) -> Array:
     """At (arm, link)."""
     if not total.bound:
-        return np.stack(np.broadcast_arrays(*map(at, total.args)), axis=-1).reshape(-1, len(total.args))
+        return np.stack(np.broadcast_arrays(*map(at, inside(total))), axis=-1).reshape(-1, _length(total))
     term = total.args[0]
     return np.moveaxis(at(term), term.free.index(total.data), -1).reshape(-1, total.data.data.length)
 
@@ -105,8 +105,8 @@ def _anchors(terminal: Expr, total: Expr, totals: set[Expr], at: Evaluator) -> t
     unit = substitute(miss, {e: ONE if e is total else ZERO for e in others})
     if random(unit):
         return scale, 0 * scale, np.nan * scale
-    slope = at(unit) - at(offset)
-    scale, root = abs(slope) * scale, -at(offset) * np.sign(slope) * scale
+    slope = at(unit) - at(substitute(miss, dict.fromkeys(others, ZERO)))
+    scale, root = abs(slope) * scale, 0 - at(offset) * np.sign(slope) * scale
     if len(others) > 1:  # two tips that are to meet
         return scale, -root * (total is not others[0]), np.nan * scale
     return scale, 0 * scale, root
