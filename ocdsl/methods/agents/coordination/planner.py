@@ -14,7 +14,8 @@ from ocdsl.model.graph import const
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
 
-_SETTLED, _SWEEPS = 1e-3, 30
+_SETTLED = 1e-3
+_LEAST_SWEEPS, _MOST_SWEEPS, _VISITS = 15, 100, 150_000  # the last, to an agent's targets in one step
 _AFFORDABLE = 3e5  # entries of exact inference
 
 
@@ -33,8 +34,9 @@ class Replanner:
     def step(self, model: Model, varied: Collection[str], x: Array, start: float, end: float | None) -> Array:
         assert end is not None
         fleet, options = self._fleet_for(model, end), self._options
+        sweeps = min(max(_VISITS // fleet.agents.graph.valid.size, _LEAST_SWEEPS), _MOST_SWEEPS)
         choice = fleet.choice(
-            fleet.weights(x, start, end), options.tol or _SETTLED, options.iterations or _SWEEPS
+            fleet.weights(x, start, end), options.tol or _SETTLED, options.iterations or sweeps
         )
         self._last = fleet, choice, x, start, end
         return choice.control.copy()
