@@ -13,19 +13,21 @@ import numpy as np
 import ocdsl
 
 PROBLEM = ocdsl.load(Path(__file__).parent.parent / "problems" / "agents_on_a_line.oc")
-STEPS, NU = 20, 0.1
+NU = 0.1
+# Steps shrink towards the end, where close targets are told apart.
+TIMES = np.append(1 - np.linspace(1, 0.05, 30) ** 2.5, 1)
 
 
 def run(control, x, rng):
     """The control cost, the end cost at the nearest targets, and each step's seconds."""
     effort, seconds, z = 0.0, [], np.linspace(-1, 1, len(x))
-    for step in range(STEPS):
+    for t, dt in zip(TIMES, np.diff(TIMES), strict=False):
         began = time.perf_counter()
-        u = control(x, step / STEPS)
+        u = control(x, t)
         seconds.append(time.perf_counter() - began)
-        effort += u @ u / (2 * STEPS)
+        effort += u @ u * dt / 2
         # The last step has no noise, so that the end cost shows what the agents chose.
-        x = x + u / STEPS + rng.normal(0, np.sqrt(NU / STEPS), len(x)) * (step < STEPS - 1)
+        x = x + u * dt + rng.normal(0, np.sqrt(NU * dt), len(x)) * (t < TIMES[-2])
     arrivals = np.bincount(nearest(x, z), minlength=len(z))
     return effort, ((arrivals - 1) ** 2).sum(), seconds
 

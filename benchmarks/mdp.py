@@ -7,6 +7,7 @@ timed at its best method. All are asked for values within 1e-6 of the largest, a
 import math
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 
 import mdpsolver
@@ -87,12 +88,13 @@ def arrays(problem):
 def by_quantecon(rewards, moves, states, actions, exact):
     """Modified policy iteration; its other two methods are far slower here. Values are within epsilon/2."""
     program, room = quantecon.markov.DiscreteDP(rewards, moves, GAMMA, states, actions), TOL * exact.max()
-    settings = [{"method": "mpi", "k": k, "epsilon": 2 * room} for k in (20, 100)]
     program.solve("mpi", max_iter=1)
-    runs = [(*timed(lambda s=s: program.solve(max_iter=10**5, **s).v), s) for s in settings]
-    return min(
-        (t, f"{s['method']} {s.get('k', '')}") for t, v, s in runs if abs(v + exact).max() <= 1.01 * room
-    )
+    runs, most = [], 10**5
+    for k in (20, 100):
+        seconds, found = timed(partial(program.solve, "mpi", k=k, epsilon=2 * room, max_iter=most))
+        runs += [(seconds, f"k = {k}")] * bool(abs(found.v + exact).max() <= 1.01 * room)
+        most = found.num_iter // 3  # with more iterations than this, the longer ones cannot win
+    return min(runs)
 
 
 def by_mdpsolver(rewards, moves, states, actions, exact):
@@ -111,7 +113,7 @@ def by_mdpsolver(rewards, moves, states, actions, exact):
     for update in ("standard", "gs"):
         program = mdpsolver.model()
         program.mdp(discount=GAMMA, **given)
-        seconds, _ = timed(lambda: program.solve("mpi", TOL * exact.max(), update))  # noqa: B023
+        seconds, _ = timed(partial(program.solve, "mpi", TOL * exact.max(), update))
         if abs(program.getValueVector() + exact).max() <= 2 * TOL * exact.max():
             runs.append((seconds, f"mpi {update}"))
     return min(runs, default=(math.nan, "not within the error"))
@@ -128,7 +130,7 @@ def main(sizes):
             assert abs(solution.value(0, points) - exact).max() <= TOL * exact.max()
             given = arrays(problem)
             peers = [by_quantecon(*given, exact)] + ([by_mdpsolver(*given, exact)] if size < 5e5 else [])
-            cells = " | ".join(f"{t:.2f} ({how.strip()}) = **{t / ours:.1f}×**" for t, how in peers)
+            cells = " | ".join(f"{t:.2f} ({how}) = **{t / ours:.1f}×**" for t, how in peers)
             print(f"| {name} | {len(exact):,} | {ours:.2f} | {cells} |", flush=True)
 
 
