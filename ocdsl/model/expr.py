@@ -17,7 +17,7 @@ Indices count from 1, as in the user's file.
 | REDUCTIONS              | term               | index    |                                                |
 | add                     | two or more        |          |                                                |
 | neg mul div pow         |                    |          |                                                |
-| FUNCTIONS               |                    |          | `mod` has the sign of its divisor              |
+| UNARY atan2 mod min max |                    |          | `mod` has the sign of its divisor              |
 | CONDITIONS              |                    |          | 0 or 1; `and`, `or`, `not` take conditions     |
 | where                   | test, then, else   |          | only the chosen branch counts                  |
 | interp                  | *point, *axes, ys  | orders   | a derivative of the look-up; see `lookup`      |
@@ -48,7 +48,6 @@ Kind = Literal[
 ]
 
 UNARY = frozenset("sin cos tan asin acos atan sinh cosh tanh exp log sqrt abs sign floor ceil".split())
-FUNCTIONS = UNARY | {"atan2", "mod", "min", "max"}
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 CONDITIONS = COMPARISONS | {"and", "or", "not", "all", "any"}
 FUNCTIONALS = frozenset("initial final at integral total average variance risk_sensitive kl".split())
@@ -184,8 +183,8 @@ def node(op: str, args: tuple[Expr, ...] = (), data: Any = None, shape: Shape = 
     new.picks, new.weight = _NONE, 1
     new.whole = op in FUNCTIONALS or any(arg.whole for arg in args)
     if free:
-        picked = op == "get" and args[0].op == "stack"
-        new.picks = frozenset(free) if picked else _union(arg.picks for arg in args) & free
+        position = args[1:] if op == "get" and args[0].op == "stack" else ()
+        new.picks = _union([*(arg.picks for arg in args), *(frozenset(p.free) for p in position)]) & free
         new.weight = HEAVY if op in REDUCTIONS else min(HEAVY, 1 + sum(arg.weight for arg in args))
     return _NODES.setdefault(key, new)
 

@@ -1,5 +1,6 @@
 """Building an Mdp from a Stage, and finding the file's mistakes on the way."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ from ocdsl.methods.discrete.transitions import pair_kernel
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.faults import source_of_nan
 from ocdsl.model.errors import ProblemError
-from ocdsl.model.expr import Array
+from ocdsl.model.expr import UNARY, Array, postorder
 from ocdsl_grammar import Diagnostic
 
 _INTERPRETED = 1e6  # entries over all the steps; NumPy is through them before numba has been imported
+_SERIES = 500  # calls of NumPy in one `exp` or the like
 _CHUNK, _GREATEST_CHUNK = 2**20, 2**25  # in entries
 _PAIR_BYTES, _ENTRY_BYTES = 60, 30  # with what a solver keeps beside them
 
@@ -37,11 +39,13 @@ class Tabulator:
     """`steps` is how many times all the pairs will be run."""
 
     def __init__(
-        self, stage: Stage, threads: int | None = None, run: Run | None = None, steps: int = 1
+        self, stage: Stage, threads: int | None = None, run: Run | None = None, steps: float = 1
     ) -> None:
         self.stage, self.threads, self.progress = stage, threads, (run or Run()).progress
         self.pairs, self.outcomes = stage.states.size * stage.controls.size, stage.outcomes.size
-        self.small = max(self.pairs, 500) * self.outcomes * steps <= _INTERPRETED
+        passes = self.outcomes * steps
+        calls = _operations(stage) * passes * min(steps, 3)  # following the paths runs each step twice more
+        self.small = self.pairs * passes <= _INTERPRETED and calls <= _INTERPRETED / 5
         self._first = float(stage.model.value(stage.model.time.start))
         self._steady: tuple[Flags, Mdp] | None = (
             None  # the allowed pairs and the Mdp, if they hold at all times
@@ -157,7 +161,7 @@ class Tabulator:
             kernel(some, time, {"columns": columns}, self.threads)
             cost[place] = columns[:, 0]
             slots, count = quick(recognise, False)(columns, some, keys, examples, slots, count, row[place])
-        possible, table = Tabulator(parts.after, self.threads, Run(progress=self.progress))._packed(
+        possible, table = Tabulator(parts.after, self.threads, Run(progress=self.progress), math.inf)._packed(
             examples[1:count], time
         )
         noisy = np.append(0.0, np.full(count - 1, np.inf))
@@ -229,6 +233,13 @@ class Tabulator:
                 break
         message = f"this is undefined {self._place(pair, time)}"
         return ProblemError.at(model.source, Diagnostic(span, message, "rule that out with a `require`"))
+
+
+def _operations(stage: Stage) -> int:
+    """Calls of NumPy for one outcome, roughly. What holds neither its number nor the pair's is in a table."""
+    nodes = postorder(stage.chance, *stage.arrival, *stage.charges)
+    dear = UNARY - {"abs", "sign", "floor", "ceil", "sqrt"}
+    return sum(_SERIES if e.op in dear else 2 for e in nodes if e.mentions("auxiliary"))
 
 
 def _memory() -> float:
