@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import textwrap
 import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.results.files import plain
 from ocdsl.results.solution import Solution, SolveError
+from ocdsl.results.summary import Summary, Table
 from ocdsl.results.tables import OutsideGridWarning
 from ocdsl.results.text import measured
 
@@ -31,7 +31,6 @@ _ROUNDING = 1e-10
 _SOLVING = 0.85  # of the budget; the rest is kept for the simulations
 _RUNS, _STEPS, _MOST_NUMBERS = 4000, 200, 10**7  # of a simulation
 _FEWER_STEPS = (67, 41)  # to measure the effect of the time step
-_WIDTH = 100
 
 
 class Simulated(NamedTuple):
@@ -135,14 +134,21 @@ class Verification:
         return notes
 
     def __str__(self) -> str:
+        return str(self._summary)
+
+    def _repr_html_(self) -> str:
+        return self._summary.html()
+
+    @property
+    def _summary(self) -> Summary:
         header = ("method", "figure", "objective", "error", "time", "policy, simulated")
         columns = list(zip(header, *map(_cells, self.results), strict=True))
-        widths = [max(map(len, column)) + 2 for column in columns]
-        table = ["".join(map(str.ljust, line, widths)).rstrip() for line in zip(*columns, strict=True)]
-        seed = [f"seed {self.seed}"] if any(r.sampled or r.simulated for r in self.results) else []
-        remarks = [self.conclusion, *self.disagreements, *self.notes]
-        wrapped = [textwrap.fill(remark, _WIDTH, subsequent_indent="  ") for remark in remarks]
-        return "\n".join(["; ".join([self.problem_class, *seed]), "", *table, "", *wrapped])
+        seed = str(self.seed) if any(r.sampled or r.simulated for r in self.results) else ""
+        return Summary(
+            [("class", self.problem_class), ("seed", seed)],
+            [Table(columns, words=True, narrowest=0)],
+            [self.conclusion, *self.disagreements, *self.notes],
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl verify --json` prints."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -29,7 +28,6 @@ KINDS = {
     "expectation": "the mean of the objective's final term, from each state",
     "return": "the density, from each state, of ending where the problem starts",
 }
-_ROWS = 11
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,24 +68,14 @@ class Density:
         return f"<Density: {self.kind}, on {self._size} points, error {self.error:.2g}>"
 
     def __str__(self) -> str:
-        columns = {"t": self.t} if self.mass is None else {"t": self.t, "mass": self.mass}
-        extent = min(np.ptp(axis) for axis in self.axes.values())
-        for label, figures in (("mean", self.mean), ("sd", self.sd), ("peak at", self.mode)):
-            if figures is not None:
-                rounded = np.round(figures.T, 6 - math.ceil(math.log10(extent))) + 0.0
-                columns |= {f"{label} {name}": row for name, row in zip(self.axes, rounded, strict=True)}
-        columns["peak"] = self.values.reshape(len(self.t), -1).max(axis=1)
-        rows = np.unique(np.linspace(0, len(self.t) - 1, _ROWS).round().astype(int))
-        cells = [[name, *(f"{x:.4g}" for x in column[rows])] for name, column in columns.items()]
-        widths = [max(9, *map(len, column)) + 2 for column in cells]
-        box = ", ".join(f"{name} from {axis[0]:.4g} to {axis[-1]:.4g}" for name, axis in self.axes.items())
-        lines = [
-            f"values     {KINDS[self.kind]}",
-            f"grid       {self._size} points; {box}",
-            f"error      {self.error:.2g} of the whole, at t = {self.t[0 if self.backward else -1]:g}",
-            "",
-        ]
-        return "\n".join(lines + ["".join(map(str.rjust, row, widths)) for row in zip(*cells, strict=True)])
+        from ocdsl.results.text import describe
+
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ocdsl.results.notebook import display
+
+        return display(self)
 
     @property
     def _size(self) -> str:

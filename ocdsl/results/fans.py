@@ -1,12 +1,8 @@
-"""A simulation as a picture, and as a few lines for the terminal."""
+"""A simulation as a picture."""
 
-import itertools
 import math
-import textwrap
 from os import PathLike
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ocdsl.results.files import elements
 from ocdsl.results.plots import panels, written
@@ -18,56 +14,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PANELS, _MOST_LINES, _MOST_LABELS = 23, 50, 8
-_ROWS, _COLUMNS, _WIDTH, _BARS = 9, 4, 100, " ▁▂▃▄▅▆▇█"
-
-
-def describe(found: Simulation) -> str:
-    rows = [
-        ("control", found.control),
-        ("runs", f"{found.runs:,}, from t = {found.t[0]:g} to {found.t[-1]:g}"),
-    ]
-    if found.terms:
-        rows.append(("cost", measured(found.cost, found.error)))
-    for k, (label, value) in enumerate(list(found.terms.items())[:_ROWS] if len(found.terms) > 1 else ()):
-        rows.append(("" if k else "terms", f"{label} = {measured(value, found.term_errors[label])}"))
-    if found.quantiles and found.runs > 1:
-        counts, edges = found.histogram
-        bars = "".join(_BARS[math.ceil(8 * count / counts.max())] for count in counts)
-        rows.append(("quantiles", ", ".join(f"{level:.0%}: {q:.4g}" for level, q in found.quantiles.items())))
-        rows.append(("histogram", f"{edges[0]:.4g} {bars} {edges[-1]:.4g}"))
-    if found.violation_fraction:
-        rows.append(("violations", f"{100 * found.violation_fraction:.3g}% of the runs break a constraint"))
-    rows += [("miss", f"{miss:.3g} from '{target}'") for target, miss in found.misses.items()]
-    figures = (
-        f"{name}={value:{'d' if isinstance(value, int) else '.3g'}}"
-        for name, value in found.diagnostics.items()
-    )
-    rows += [("details", ", ".join(figures)), ("seed", str(found.seed or ""))]
-    rows += [("note", note) for note in found.notes]
-    lines = [
-        textwrap.fill(text, _WIDTH, initial_indent=f"{label:<11}", subsequent_indent=" " * 11)
-        for label, text in rows
-        if text
-    ]
-    return "\n".join([*lines, "", *_table(found)])
-
-
-def _table(found: Simulation) -> list[str]:
-    """A few states and controls, at a few times."""
-    rows = np.unique(np.linspace(0, len(found.t) - 1, _ROWS).round().astype(int))
-    columns = [["t", *(f"{t:.4g}" for t in found.t[rows])]]
-    for wanted, most in ((True, _COLUMNS - 1), (False, _COLUMNS)):
-        names = [name for name in found.trajectory if (name in found.states) == wanted]
-        means, sds = (
-            [e for n in names for e in elements(n, v[n][rows])] for v in (found.trajectory, found.sd)
-        )
-        for (label, mean), (_, sd) in itertools.islice(zip(means, sds, strict=True), most + 1 - len(columns)):
-            cells = (f"{m:.4g}" + (f" ({s:.2g})" if sd.any() else "") for m, s in zip(mean, sd, strict=True))
-            columns.append([f"{label} (sd)" if sd.any() else label, *cells])
-    widths = [max(9, *map(len, column)) + 2 for column in columns]
-    hidden = sum(values[0].size for values in found.trajectory.values()) + 1 - len(columns)
-    lines = ["".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True)]
-    return lines + [f"  and {hidden} more; --out writes them all"] * bool(hidden)
 
 
 def plot(found: Simulation, path: str | PathLike[str] | None) -> "Figure":

@@ -52,9 +52,14 @@ class Simulation:
         return f"<Simulation of {self.runs} runs: cost {self.cost:.9g} ± {self.error:.2g}>"
 
     def __str__(self) -> str:
-        from ocdsl.results.fans import describe
+        from ocdsl.results.text import describe
 
         return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ocdsl.results.notebook import display
+
+        return display(self)
 
     @property
     def figures(self) -> dict[str, float]:

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SUFFIXES = (".csv", ".json")
-_SHOWN = 12  # columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,15 +82,14 @@ class Sweep:
         return f"<Sweep: {sum(row.solution is not None for row in self)} of {len(self)} rows solved>"
 
     def __str__(self) -> str:
-        columns = self.columns()
-        del columns["message"]
-        cells = [[name, *(_cell(name, value) for value in values)] for name, values in columns.items()]
-        widths = [max(map(len, column)) + 2 for column in cells[:_SHOWN]]
-        lines = ["".join(map(str.rjust, line, widths)).rstrip() for line in zip(*cells[:_SHOWN], strict=True)]
-        hidden = len(cells) - _SHOWN
-        return "\n".join(lines) + (
-            f"\n  and {hidden} more columns; --out writes them all" if hidden > 0 else ""
-        )
+        from ocdsl.results.text import describe
+
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ocdsl.results.notebook import display
+
+        return display(self)
 
     @property
     def solved(self) -> bool:
@@ -136,12 +134,6 @@ class Sweep:
 def _aligned(rows: Sequence[Mapping[str, float]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name, math.nan) for row in rows] for name in names}
-
-
-def _cell(name: str, value: str | float) -> str:
-    if isinstance(value, str):
-        return value
-    return "" if math.isnan(value) else f"{value + 0.0:.{2 if name == 'error' else 7}g}"
 
 
 def _inert(cell: str | float) -> str | float:
