@@ -21,6 +21,7 @@ from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.model.rewrites import minimizing
+from ocdsl.results.origin import Origin
 from ocdsl.results.scenes import landmarks
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic, Span
@@ -143,14 +144,14 @@ def _takes(method: Method[Any], option: str) -> bool:
 def answer(model: Model, method: Method[Any], reason: str, settings: Any, run: Run) -> Solution:
     seed = run.seed
     try:
-        return finished(method.solve(minimizing(model), settings, run), model, method, reason, seed)
+        return finished(method.solve(minimizing(model), settings, run), model, method, reason, seed, settings)
     except Unfit as unfit:
         raise _refusal(model, Verdict(method.name, unfit.reason, unfit.span)) from None
     except SolveError as error:
         error.method, error.seed = method.name, seed
         if error.solution is not None:
             error.solution = replace(
-                finished(error.solution, model, method, reason, seed), status=error.status
+                finished(error.solution, model, method, reason, seed, settings), status=error.status
             )
         raise
 
@@ -210,7 +211,9 @@ def chosen_seed(given: Any, *, random: bool) -> int:
     return int(given)
 
 
-def finished(solution: Solution, model: Model, method: Method[Any], reason: str, seed: int) -> Solution:
+def finished(
+    solution: Solution, model: Model, method: Method[Any], reason: str, seed: int, settings: Any = None
+) -> Solution:
     maximize = model.objective is not None and model.objective.maximize
     sign = -1 if maximize else 1
     whole = replace(
@@ -232,6 +235,7 @@ def finished(solution: Solution, model: Model, method: Method[Any], reason: str,
         states=tuple(state.name for state in informed(model).states),
         labels={q.name: list(q.set.labels) for q in (*model.states, *model.controls) if q.set.labels},
         lets=_Lets(model, solution),
+        origin=Origin(model, solution, settings),
     )
     return replace(whole, diagnostics={**whole.diagnostics, **landmarks(model, whole)})
 

@@ -75,6 +75,8 @@ class Solution:
     feedback: StateFunction | None = None
     cost_to_go: StateFunction | None = None  # of the cost that is minimised
     chosen_law: StateFunction | None = None  # of KL control
+    # What only plots need: a few weighted paths, or the policy's mean step from each state of a grid.
+    sketch: Mapping[str, Any] = field(default_factory=dict)
 
     # A method leaves these to the driver.
     status: str = "solved"
@@ -87,6 +89,7 @@ class Solution:
     states: tuple[str, ...] = ()
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each enum quantity's 1, 2, …
     lets: Mapping[str, Array] = field(default_factory=dict)
+    origin: Mapping[str, Any] = field(default_factory=dict)  # what it keeps of its problem
 
     def __getitem__(self, name: str) -> Array:
         """A state, a control or a `let` along the path, or a variable."""
@@ -101,6 +104,16 @@ class Solution:
         return (
             f"<Solution by {self.method}: {self.status}, objective {self.objective:.9g} ± {self.error:.2g}>"
         )
+
+    def __str__(self) -> str:
+        from ocdsl.results.text import describe
+
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        from ocdsl.results.notebook import display
+
+        return display(self)
 
     def policy(self, t: ArrayLike, x: ArrayLike) -> Array:
         """The flat control at a flat state, in the order of the file; either may be a batch."""
@@ -159,6 +172,10 @@ class SolveError(Exception):
         self.solution = solution  # the last iterate
         self.method = ""
         self.seed: int | None = None
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback."""
+        return f"no answer{self.method and f' from {self.method}'} ({self.status}): {self}".splitlines()
 
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl solve --json` prints: the last iterate, or the same keys with nothing in them."""

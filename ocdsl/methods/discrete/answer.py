@@ -1,6 +1,7 @@
 """A policy on a finite problem as a Solution: its tables, and the law of its paths."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from ocdsl.methods.discrete.mdp import Integers
 from ocdsl.methods.discrete.space import looked_up
 from ocdsl.methods.discrete.stage import Stage
 from ocdsl.methods.discrete.tabulation import Tabulator
+from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import flatten, size, unflatten
 from ocdsl.model.graph import NAN, ZERO, apply, indices, tabulate, where
@@ -18,6 +20,7 @@ from ocdsl.results.solution import Solution, SolveError
 
 _SHOWN_STEPS, _FOLLOWED = 100, 1e6  # of a path with no end: steps, and states over all of them
 MOST_TABLED = 10**5  # rows
+_MOST_ARROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,28 @@ def solution(tabulator: Tabulator, plan: Plan) -> Solution:
         else ("The start is random, so the control at the start is its mean over the starts.",),
         feedback=_policy(stage, plan.controls),
         cost_to_go=by_state(stage, plan.values),
+        sketch=_steps(tabulator, plan, first),
     )
+
+
+def _steps(tabulator: Tabulator, plan: Plan, time: float) -> dict[str, Any]:
+    """On a small grid in the plane: the mean of the first step from each state, and which can be entered."""
+    space = tabulator.stage.states
+    if size(space.symbols) != 2 or space.size > _MOST_ARROWS or not len(plan.controls):
+        return {}
+    x, steps = space.values(np.arange(space.size)), np.zeros((space.size, 2))
+    acting = np.flatnonzero((plan.controls[0] >= 0) & np.isfinite(plan.values[0]))
+    begin, later, odds = tabulator.moves(acting, plan.controls[0, acting], time)
+    earlier = np.repeat(acting, np.diff(begin))
+    np.add.at(steps, earlier, odds[:, None] * (x[later] - x[earlier]))
+    if not (tabulator.small and tabulator.stage.model.endless and tabulator.stage.controls.size > 1):
+        return {"steps": steps}
+    pairs, entered = np.arange(tabulator.pairs), np.zeros(space.size, bool)
+    with suppress(ProblemError):  # a chosen law has no chances where no path can go
+        rows = tabulator.rows(pairs, time)
+        moving = rows.next != (pairs // tabulator.stage.controls.size)[:, None]
+        entered[rows.next[moving & (rows.chance > 0) & (rows.costs[:, -1:] == 0) & (rows.next >= 0)]] = True
+    return {"steps": steps} | ({"entered": entered} if entered.any() else {})
 
 
 def best_start(stage: Stage, objectives: Array) -> tuple[Integers, Array, float]:

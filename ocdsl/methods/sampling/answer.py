@@ -1,13 +1,18 @@
 """What a finished search has found, as a Solution."""
 
+from typing import Any
+
 import numpy as np
 
 from ocdsl.derive.structure import Feature, features
 from ocdsl.methods.sampling.diffusion import Diffusion
+from ocdsl.methods.sampling.samplers import starts
 from ocdsl.methods.sampling.search import Search
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size, unflatten
 from ocdsl.results.solution import Solution
+
+_FAN, _MOST_FANNED = 64, 16  # paths that are kept to be drawn; states
 
 
 def _meanings(search: Search) -> list[str]:
@@ -62,7 +67,22 @@ def solution_of(search: Search, notes: list[str]) -> Solution:
             "nan_paths": estimate.undefined,
         },
         notes=(*notes, *_meanings(search)),
+        sketch=_fan(search),
     )
+
+
+def _fan(search: Search) -> dict[str, Any]:
+    """A few of the paths, for the states that are single numbers, with each path's action."""
+    model, rollouts, seed = search.diffusion.step.model, search.sampler.rollouts, search.setting.run.seed
+    if all(x.shape for x in model.x) or size(model.x) > _MOST_FANNED:
+        return {}
+    points = starts(search.model, seed, _FAN if Feature.RANDOM_START in features(search.model) else 1)
+    records, actions, _ = rollouts.traces(points, 0, _FAN // len(points), seed, 1)
+    first = np.broadcast_to(points[:, : size(model.x)], (_FAN, size(model.x)))
+    shown = rollouts.times >= model.value(model.time.start)
+    flat = np.concatenate([first[None], records[:, :, : size(model.x)].swapaxes(0, 1)])[shown]
+    paths = {name: values for name, values in named(model.x, flat).items() if values.ndim == 2}
+    return {"t": rollouts.times[shown], "paths": paths, "actions": actions}
 
 
 def mean_path(
