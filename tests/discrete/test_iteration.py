@@ -129,3 +129,23 @@ def test_a_long_chain_needs_no_square_array(method):
         "noise w ~ bernoulli(0.5 + 0.4*hard); next(k) = k - w; stop when k == 0; minimize total(1 + hard/2)"
     ).solve(method)
     assert abs(solution.objective - 1.5e6 / 0.9) <= solution.error < 2
+
+
+def test_classes_with_equal_averages_do_not_make_it_cycle(method, monkeypatch):
+    rng = np.random.default_rng(270)
+    size = int(rng.integers(3, 40))
+    chances = rng.multinomial(1, [1 / size] * size, (size, 2))
+    costs = rng.choice([0, 0, 1, 2.5, 4], (size, 2)) + np.arange(1, size + 1)[:, None]
+    problem = tabled("minimize average(C[s, a])", chances, costs)
+    dense = problem.solve(method)
+    monkeypatch.setattr("ocdsl.methods.discrete.mdp._SMALL_STATES", 0)
+    assert problem.solve(method).objective == pytest.approx(dense.objective, rel=2e-6)
+
+
+def test_a_fair_walk_that_mixes_slowly(method):
+    """Its time to an end is k(n - k), and sweeps alone would never get there."""
+    solution = parsed(
+        "param n = 20000; time t in 0..inf; state k in 0..n = n/4; noise w ~ choice([-1, 1]); "
+        "control idle in 0..1; next(k) = k + w*(1 - idle); stop when k == 0 or k == n; minimize total(1)"
+    ).solve(method)
+    assert abs(solution.objective - 5000 * 15000) <= solution.error < 75

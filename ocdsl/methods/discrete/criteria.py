@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocdsl.methods.discrete.bellman import backed_up, swept
-from ocdsl.methods.discrete.evaluation import Evaluation
+from ocdsl.methods.discrete.evaluation import Evaluation, Tactics
 from ocdsl.methods.discrete.loops import Flags
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.methods.discrete.structure import Graph
@@ -51,7 +51,7 @@ def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:
     alive, policy, stops = np.diff(mdp.first) > 0, np.full(mdp.size, -1, np.int64), bool(mdp.stops.any())
     # Sweeps in place spread good news fastest, so they start from the worst.
     worst = max(mdp.cost[~mdp.stops].max(initial=0) / (1 - discount), mdp.cost.max(initial=0))
-    values, least, evaluation = alive * worst * stops, _Record(), None
+    values, least, tactics = alive * worst * stops, _Record(), Tactics()
     for count in range(1, how.most + 1):
         how.report(count)
         if stops:
@@ -70,7 +70,7 @@ def discounted(mdp: Mdp, discount: float, how: Iteration) -> Answer:
             break
         if how.evaluates:
             rough = least.since < 5  # a policy that will soon be replaced is not worth more
-            evaluation = Evaluation(mdp, discount, policy, after, evaluation)
+            evaluation = Evaluation(mdp, discount, policy, after, tactics)
             values = before + evaluation.solve(
                 after - before, max(0.02, 0.2 * goal / error) if rough else 1e-5, rough=rough
             )
@@ -96,10 +96,11 @@ def until_stopped(whole: Mdp, how: Iteration) -> Answer:
     mdp = whole.only(pairs)
     graph, alive, ones = Graph(mdp), np.diff(mdp.first) > 0, np.ones(len(mdp.cost), bool)
     policy, values, least = graph.towards(mdp.stops, ones), np.zeros(mdp.size), _Record()
+    tactics = Tactics()
     cheapest, ending = mdp.cost[~mdp.stops].min(initial=np.inf), mdp.cost[mdp.stops].min(initial=0)
     for count in range(1, how.most + 1):
         how.report(count)
-        solve, safe = Evaluation(mdp, 1, policy, values).solve, policy.copy()
+        solve, safe = Evaluation(mdp, 1, policy, values, tactics).solve, policy.copy()
         for _ in range(2):
             values = values + solve(np.where(alive, mdp.chosen(policy, values, 1) - values, 0), 1e-7)
         unsolved = abs(np.where(alive, mdp.chosen(policy, values, 1) - values, 0)).max(initial=0)
@@ -195,7 +196,7 @@ def _recurrent(
     """A component's best average is between the least and the most that a backup adds in it."""
     relative, gains = np.zeros(closed.size), np.full(closed.size, np.inf)
     policy, least, error, count = np.full(closed.size, -1, np.int64), _Record(), 0.0, 0
-    dearest, centre = abs(closed.cost).max(initial=0), np.zeros(closed.size)
+    dearest, centre, tactics = abs(closed.cost).max(initial=0), np.zeros(closed.size), Tactics()
     while parts.count and count < how.most:
         how.report(count := count + 1)
         mdp, noise = tilted(closed, relative), 4 * ROUNDING * (abs(relative).max() + dearest)
@@ -216,7 +217,8 @@ def _recurrent(
                 parts.anchor(residual)
             elif abs(residual).max() < abs(change).max() / 10:
                 centre, residual = relative.copy(), change
-            relative += Evaluation(mdp, 1 / (1 + _PULL), policy, relative).solve(residual / (1 + _PULL), 1e-6)
+            evaluation = Evaluation(mdp, 1 / (1 + _PULL), policy, relative, tactics)
+            relative += evaluation.solve(residual / (1 + _PULL), 1e-6)
         else:
             relative += change / 2  # a chain that may stay where it is has no period
         parts.anchor(relative)

@@ -1,5 +1,7 @@
 """The values of one policy: the x of (1 - discount·P) x = right."""
 
+import zlib
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,30 +14,46 @@ from ocdsl.model.expr import Array
 _STEPS, _ROUGH_STEPS = 40, 4
 
 
-class Evaluation:
-    """`values` need only be roughly the policy's. What failed for the `last` policy is not tried again."""
+@dataclass
+class Tactics:
+    """What earlier policies of one problem have shown."""
 
-    def __init__(
-        self, mdp: Mdp, discount: float, policy: Integers, values: Array, last: "Evaluation | None" = None
-    ) -> None:
-        self._descends: bool = last is None or last._descends
-        self._orders: list[Integers] = (
-            last._orders if last else []
-        )  # sorting is dear, so one order serves thrice
-        self._mdp, self._discount, self._policy, self._values = mdp, float(discount), policy.copy(), values
+    descends: bool = True
+    thin: bool = False  # whether sweeps have stalled, and the factors were sparse
+    orders: list[Integers] = field(default_factory=list)  # sorting is dear, so one order serves thrice
+    policies: list[int] = field(default_factory=list)  # their hashes
+
+    def cycles(self, policy: Integers) -> bool:
+        """A policy comes back only if an inexact solve has misled the iteration."""
+        mark = zlib.crc32(policy.tobytes())
+        self.policies += [mark] * (self.policies[-1:] != [mark])
+        return len(set(self.policies)) < len(self.policies)
+
+
+class Evaluation:
+    """`values` need only be roughly the policy's."""
+
+    def __init__(self, mdp: Mdp, discount: float, policy: Integers, values: Array, tactics: Tactics) -> None:
+        self._mdp, self._discount, self._policy = mdp, float(discount), policy.copy()
+        self._values, self._tactics = values, tactics
+        self._exact = not mdp.small and tactics.cycles(policy)
 
     def solve(self, right: Array, accuracy: float, *, rough: bool = False) -> Array:
         """To a residual relative to the right side. A `rough` answer may fall short of that."""
         if self._mdp.small:
             return np.asarray(np.linalg.solve(self._dense, right))
-        size, x = abs(right).max() or 1, np.zeros(len(right))
-        if self._descends and quick(descend, False)(
-            *self._rows, self._discount, right, x, 1e-2 * accuracy * size
-        ):
+        if self._exact and not rough:
+            return self._ordered.factored(right)
+        size, x, tactics = abs(right).max() or 1, np.zeros(len(right)), self._tactics
+        room = 1e-2 * accuracy * size
+        if tactics.descends and quick(descend, False)(*self._rows, self._discount, right, x, room):
             return x
-        self._descends = False
+        tactics.descends = False
         # BiCGSTAB's tests for a breakdown are absolute.
-        return size * self._ordered.solve(right / size, accuracy, rough)
+        if not tactics.thin and (found := self._ordered.swept(right / size, accuracy, rough)) is not None:
+            return size * found
+        tactics.thin = self._ordered.thin
+        return self._ordered.factored(right)
 
     @cached_property
     def _dense(self) -> Array:
@@ -54,8 +72,8 @@ class Evaluation:
 
     @cached_property
     def _ordered(self) -> "_Ordered":
-        self._orders = self._orders or [_rising(self._values)] * 3
-        return _Ordered(*self._rows, self._discount, self._orders.pop())
+        orders = self._tactics.orders = self._tactics.orders or [_rising(self._values)] * 3
+        return _Ordered(*self._rows, self._discount, orders.pop())
 
 
 class _Ordered:
@@ -76,27 +94,34 @@ class _Ordered:
         way = 1 if lean.sum() > 0 else -1
         self._strides = way * np.array([1, 1, 1] if abs(lean.mean()) > 0.5 else [1, -1, 1])
 
-    def solve(self, right: Array, accuracy: float, rough: bool) -> Array:
+    def swept(self, right: Array, accuracy: float, rough: bool) -> Array | None:
+        """None if it stalls."""
         from scipy.sparse.linalg import LinearOperator, bicgstab
 
         scaled = right[self._order] * self._scales
-        swept = self._swept(np.zeros(len(right)), scaled)
-        system = LinearOperator((len(right),) * 2, lambda x: x - self._swept(x.copy(), None), dtype=float)
+        swept = self._relaxed(np.zeros(len(right)), scaled)
+        system = LinearOperator((len(right),) * 2, lambda x: x - self._relaxed(x.copy(), None), dtype=float)
         x, failed = bicgstab(system, swept, rtol=accuracy, maxiter=_ROUGH_STEPS if rough else _STEPS)
         if failed or not rough:
-            x, before = self._swept(x.copy(), scaled), x
+            x, before = self._relaxed(x.copy(), scaled), x
             allowed = 1 if rough else max(10 * accuracy, 1e-6)
             if not np.linalg.norm(x - before) <= allowed * np.linalg.norm(swept):
-                x = swept if rough else self._factors.solve(scaled)
+                return swept[self._rank] if rough else None
         return np.asarray(x[self._rank])
 
-    def _swept(self, x: Array, right: Array | None) -> Array:
+    def factored(self, right: Array) -> Array:
+        return np.asarray(self._factors.solve(right[self._order] * self._scales)[self._rank])
+
+    @property
+    def thin(self) -> bool:
+        return bool(self._factors.nnz < 5 * (len(self._rows[1]) + len(self._order)))
+
+    def _relaxed(self, x: Array, right: Array | None) -> Array:
         quick(relax, False)(self._rows, right, x, self._strides)
         return x
 
     @cached_property
     def _factors(self) -> Any:
-        """A chain that mixes so slowly is thin, and so has sparse factors."""
         from scipy.sparse import csr_array, eye_array
         from scipy.sparse.linalg import splu
 

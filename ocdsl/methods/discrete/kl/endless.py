@@ -7,7 +7,7 @@ import numpy as np
 from ocdsl.methods.discrete import criteria
 from ocdsl.methods.discrete.bellman import backed_up
 from ocdsl.methods.discrete.criteria import ROUNDING, Answer, Iteration
-from ocdsl.methods.discrete.evaluation import Evaluation
+from ocdsl.methods.discrete.evaluation import Evaluation, Tactics
 from ocdsl.methods.discrete.kl.soft import Softness
 from ocdsl.methods.discrete.mdp import Mdp
 from ocdsl.methods.discrete.structure import Graph
@@ -47,11 +47,12 @@ def _newton(whole: Mdp, soft: Softness, discount: float, sure: Answer, how: Iter
     pairs = np.flatnonzero(np.isfinite(whole.pair_values(sure.values)) & alive[whole.state])
     mdp, values, error = whole.only(pairs), np.where(alive, sure.values, 0), np.inf
     policy = np.where(alive, soft.head_of(mdp, np.searchsorted(pairs, sure.policy)), -1)
+    tactics = Tactics()
     for count in range(1, min(how.most, _MOST_STEPS) + 1):
         how.report(count)
         tilted, noise = soft.tilted(mdp, values, discount), 4 * ROUNDING * (abs(values) + soft.prices).max()
         change = backed_up(tilted, discount, values, policy, 16 * noise) - values
-        solve, gap = Evaluation(tilted, discount, policy, values).solve, abs(change).max()
+        solve, gap = Evaluation(tilted, discount, policy, values, tactics).solve, abs(change).max()
         values = values + solve(change, 1e-6)
         # The laws' error goes as the root of the values', so both are taken as far as they go.
         if gap <= 64 * noise or gap < 1e-9 * soft.prices.min():
