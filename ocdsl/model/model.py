@@ -182,6 +182,7 @@ class Model:
     domains: Mapping[Expr, tuple[Expr, Expr]]  # by symbol; NaN likewise
     preference: Preference | None
     places: Mapping[Expr, tuple[Span, ...]]  # where each expression was written
+    loaded: Mapping[tuple[str, str | None], Array]  # what `load` has read, by file and column
 
     @cached_property
     def param_values(self) -> Mapping[Expr, Array]:

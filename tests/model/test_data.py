@@ -24,6 +24,12 @@ def loaded(tmp_path, content, call='load("air.csv", "density")'):
         "Standard atmosphere\n\n" + CLEAN.replace("\n1000", "\n,\n1000") + "\n\n",
         CLEAN.replace("density\n", "density\nm,kg/m³\n"),
         "# " + CLEAN.replace("1.112", '"1.112"'),
+        "# " + CLEAN.replace(",", " "),
+        CLEAN.replace(",", " ").replace("density\n", "density\n# density only\n"),
+        "Density 1976\n" + CLEAN.replace(",", " "),
+        "Rows,3\nExported,2024-01-05\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";").replace("\n", ";\r") + ";;\r",
+        CLEAN.replace("density\n", "density\n[-],%\n").replace("-1.5", "−1.5"),
     ],
 )
 def test_a_table_as_people_save_it(tmp_path, content):
@@ -36,9 +42,18 @@ def test_a_table_as_people_save_it(tmp_path, content):
     [
         (CLEAN.replace("1.112", "n/a"), "line 3: 'n/a' is not a number"),
         (CLEAN.replace(",1.112", ""), "line 3: a cell is empty"),
-        (CLEAN.replace(".", ","), "3 columns under 2 headings"),
+        (CLEAN.replace(".", ","), "line 2: there are 3 columns here, and 2 above"),
         (CLEAN.replace("1.112", '"1,112"'), "decimal mark or group thousands"),
-        ("height;density\n0;1,225\n1.000;1,112\n", "line 3: the mark in '1.000'"),
+        ("height;density\n0;1,225\n1.000;1,112\n", "line 2: the mark in '1,225'"),
+        (CLEAN.replace("\n0,1.225", "\n#N/A,#DIV/0!"), "line 2: '#DIV/0!' is not a number"),
+        ("density\nNaN\n1\n2\n", "line 2: 'NaN' is not a number"),
+        ("density\nabout 3\n1\n2\n", "line 2: 'about 3' is not a number"),
+        ('density\n1\n""\n2\n', "line 3: a cell is empty"),
+        ("gas,density\nair,n/a\nneon,0.9\n", "line 2: 'n/a' is not a number"),
+        ("gas,density\nair,1.2\nneon,0.9\nTotal,2.1\n", "line 4: the row 'Total'"),
+        ('density,gas\n1.2,"air\n0.9,neon\n', "stray quote"),
+        ("height density heat\n0 1.2 3\n1.1 3\n2 1.0 3\n", "line 3: there are 2 columns"),
+        ("# Density table\n# height density\n0 1.2\n", "2 columns named"),
         (CLEAN.replace("density", "densty"), "did you mean 'densty'"),
         (CLEAN.replace("height", "density"), "2 columns named"),
         (CLEAN.encode("utf-16"), "UTF-8"),
@@ -48,6 +63,36 @@ def test_a_table_as_people_save_it(tmp_path, content):
 def test_a_doubtful_table_is_refused(tmp_path, content, message):
     with pytest.raises(ocdsl.ProblemError, match=message):
         loaded(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("#REF!,2\n3,4\n", "line 1: '#REF!'"),
+        ("nan,nan\n3,4\n", "line 1: 'nan'"),
+        ("1,2,checked\n3,4\n", "line 1: 'checked'"),
+        ("1,2\n3,4,5\n", "line 2: there are 3 columns"),
+        ("a,b,c\n1,2,\n3,4,\n", "line 2: a cell is empty"),
+        ("mass\n1,5\n2,25\n", "decimal commas"),
+        ("mass\nabout 3\n4\n", "line 2: 'about 3'"),
+        ("1.200;0,5\n3;4\n", "line 1: the mark in '1.200'"),
+    ],
+)
+def test_a_matrix_loses_no_row_or_column(tmp_path, content, message):
+    with pytest.raises(ocdsl.ProblemError, match=message):
+        loaded(tmp_path, content, 'load("air.csv")')
+
+
+def test_a_column_among_others_that_are_no_plain_numbers(tmp_path):
+    content = 'town,people,2020\n"Oslo; west","1,200",0.125\n"Two\nlines",85,1.250\n"Rome; east",7,3\n'
+    assert loaded(tmp_path, content, 'load("air.csv", "2020")').params["data"].tolist() == [0.125, 1.25, 3]
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r", " \n\n"])
+def test_a_problem_as_people_save_it(tmp_path, problems, end):
+    text = (problems / "spring.oc").read_text(encoding="utf-8")
+    (tmp_path / "p.OC").write_bytes(("\ufeff" + text.replace("\n", end)).encode())
+    assert ocdsl.load(tmp_path / "p.OC").model.expressions == ocdsl.parse(text).model.expressions
 
 
 def test_npy_is_read_without_pickle(tmp_path):

@@ -115,6 +115,7 @@ class _Builder:
             domains=MappingProxyType(domains),
             preference=preference,
             places=MappingProxyType({expr: tuple(spans) for expr, spans in context.places.items()}),
+            loaded=context.files.loaded,
         )
 
     def _define_names(self) -> None:

@@ -17,7 +17,7 @@ from ocdsl.model.build.context import (
     following,
     shape_words,
 )
-from ocdsl.model.build.data import BadData
+from ocdsl.model.build.data.errors import BadData
 from ocdsl.model.build.operators import match_shapes, truth
 from ocdsl.model.expr import UNARY, Expr, Shape, node
 from ocdsl.model.functionals import functionals

@@ -110,7 +110,8 @@ def _read(model: Model, text: str) -> list[Expr]:
     items = value.items if isinstance(value, tree.Array) else (value,)
     lets = {f"{stem}{n}": unparse(item) for n, item in enumerate(items)}
     lines = [model.source.text, *(f"let {name} = {body}" for name, body in lets.items())]
-    files, params = DataFiles(Path(model.source.name).parent), {p.symbol.name: p.value for p in model.params}
+    files = DataFiles(Path(model.source.name).parent, model.loaded)
+    params = {p.symbol.name: p.value for p in model.params}
     try:
         longer = build(parse("\n".join(lines), model.source.name), files, params)
     except ProblemError as error:
