@@ -1,20 +1,24 @@
-"""From a kernel to machine code, through numba and the cache."""
+"""From a kernel, or a plain function, to machine code, through numba and the cache."""
 
 import hashlib
+import inspect
 import pickle
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache as memoised
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ocdsl_codegen import cache
+from ocdsl_codegen.interrupts import uninterrupted
 from ocdsl_codegen.kernel import Argument, Kernel
 from ocdsl_codegen.launch import Compiled
 from ocdsl_codegen.targets.numba import print_numba
 from ocdsl_codegen.values import Type
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _SYMBOL = "KERNEL_BODY"
 _loaded: dict[str, Any] = {}
 _lock = threading.Lock()
@@ -47,7 +51,8 @@ def compile_source(name: str, printed: str, arguments: Sequence[Argument], lanes
     key, source = _keyed(name, printed)
     with _lock:
         if key not in _loaded:
-            _loaded[key] = _load(key, source) or _compile(key, source, name)
+            with uninterrupted():  # LLVM calls back into Python, where an exception would be lost
+                _loaded[key] = _load(key, source) or _compile(key, source, name)
     entry: Callable[..., bool] = _loaded[key].entry_point
     return Compiled(arguments, lanes, entry, printed)
 
@@ -57,15 +62,20 @@ def assembly(kernel: Kernel) -> str:
     return str(_jit(*_keyed(kernel.name, print_numba(kernel, _SYMBOL))).library.get_asm_str())
 
 
-def _keyed(name: str, source: str) -> tuple[str, str]:
-    """A name that covers all that the machine code depends on, and the module's source."""
+def _key(name: str, *texts: str) -> str:
+    """A name that covers all that the machine code depends on."""
     import llvmlite
     import numba
     import numpy
 
     versions = (sys.version, numba.__version__, llvmlite.__version__, numpy.__version__)
-    digest = hashlib.sha256(repr((source, versions, _processor(), numba.config.OPT)).encode()).hexdigest()
-    key = f"{name}_{digest[:32]}"
+    digest = hashlib.sha256(repr((texts, versions, _processor(), numba.config.OPT)).encode()).hexdigest()
+    return f"{name}_{digest[:32]}"
+
+
+def _keyed(name: str, source: str) -> tuple[str, str]:
+    """A kernel's key, and its module's source."""
+    key = _key(name, source)
     return key, source.replace(f"@{_SYMBOL}(", f"@{key}(").replace(f'"{_SYMBOL}"', f'"{key}"')
 
 
@@ -82,27 +92,65 @@ def _jit(key: str, source: str) -> Any:
     return module.run.overloads[module.SIGNATURE]
 
 
-# numba's own cache has no checksum, crashes on a damaged file and needs a writable folder. These two
-# functions save and restore a function by the calls that it uses.
-
-
 def _compile(key: str, source: str, name: str) -> Any:
-    from numba.core.serialize import dumps
-
     result = _jit(key, source)
     compilations.append(name)
-    cache.write(key, dumps(result._reduce()))
+    _store(key, result)
     return result
 
 
 def _load(key: str, source: str) -> Any:
-    from numba.core.compiler import CompileResult
-    from numba.core.compiler_lock import global_compiler_lock
-    from numba.core.registry import cpu_target
-
     payload = cache.read(key)
     if payload is None:
         return None
     _module(key, source)
+    return _restored(payload)
+
+
+# numba's own cache has no checksum, crashes on a damaged file and needs a writable folder. What follows
+# saves and restores a function by the calls that it uses.
+
+
+def _store(key: str, result: Any) -> None:
+    from numba.core.serialize import dumps
+
+    cache.write(key, dumps(result._reduce()))
+
+
+def _restored(payload: bytes) -> Any:
+    from numba.core.compiler import CompileResult
+    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.registry import cpu_target
+
     with global_compiler_lock:
         return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(payload))
+
+
+def compile_function(function: _Function, **flags: Any) -> _Function:
+    """numba's `njit`, with the kernels' cache. That watches only the function's own file for changes."""
+    from numba import njit
+
+    dispatcher = njit(function, nogil=True, error_model="numpy", **flags)
+    dispatcher._cache = _Overloads(function)
+    dispatcher.compile = uninterrupted()(dispatcher.compile)
+    return cast(_Function, dispatcher)
+
+
+@dataclass(frozen=True)
+class _Overloads:
+    """What a numba dispatcher asks of its cache."""
+
+    function: Callable[..., Any]
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        payload = cache.read(self._key(signature))
+        return None if payload is None else _restored(payload)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        compilations.append(self.function.__name__)
+        _store(self._key(signature), result)
+
+    def _key(self, signature: Any) -> str:
+        source = inspect.getsource(sys.modules[self.function.__module__])
+        return _key(self.function.__name__, source, str(signature))

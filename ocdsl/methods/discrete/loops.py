@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ocdsl.model.expr import Array
+from ocdsl_codegen.compiler import compile_function
 from ocdsl_codegen.launch import available_threads, pool
 
 _LEAST_PART, _WINDOW = 20_000, 2**14  # in states
@@ -33,9 +34,7 @@ def in_parts(loop: Callable[..., None], count: int, *arguments: Any) -> None:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Any:
-    from numba import njit
-
-    return njit(function, nogil=True, cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
+    return compile_function(function, fastmath={"contract", "reassoc"})
 
 
 def arrivals(begin: Integers, later: Integers, size: int) -> tuple[Integers, Integers]:

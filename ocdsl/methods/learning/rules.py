@@ -1,6 +1,6 @@
 """The loop of experience, and each method's update. It allocates nothing, and can stop and go on at any step.
 
-All compiled code is in this file, as numba's cache watches no other.
+All compiled code is in this file, as the cache watches no other.
 """
 
 import math
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numba import njit
 
+from ocdsl_codegen.compiler import compile_function
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Records = Any  # an array of one of the types below, or one of its elements
 
@@ -17,6 +19,7 @@ MONTE_CARLO, SARSA, ACTOR_CRITIC, Q_LEARNING, SWEEPING = range(5)
 FAINT = 1e-4  # a trace below this is dropped, and no control's chance under an actor falls far below it
 _SETTLED = 1e-9  # relative; a smaller change is not passed on
 _EXPLORING = 3  # steps from exploring starts for each from the problem's own
+_LEAN = {"_nrt": False, "no_cfunc_wrapper": True}
 
 
 def _record(reals: str, integers: str = "", width: str = "i4") -> np.dtype[np.void]:
@@ -74,14 +77,9 @@ class Rule(NamedTuple):
     averaging: float  # the share of each change that goes to the learned average
 
 
-def _compiled(function: Function, *, entry: bool = False) -> Function:
-    flags = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-    if not entry:
-        return cast(Function, njit(function, forceinline=True, no_cpython_wrapper=True, **flags))
-    try:
-        return cast(Function, njit(function, nogil=True, cache=True, **flags))
-    except RuntimeError:  # there is no folder that the cache could be written to
-        return cast(Function, njit(function, nogil=True, **flags))
+def _compiled(function: Function) -> Function:
+    flags = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True}
+    return cast(Function, njit(function, **flags, **_LEAN))
 
 
 @_compiled
@@ -355,4 +353,4 @@ def _learn(world: Simulator, mind: Mind, rule: Rule, last_step: int, last_episod
             clock.age = 0
 
 
-learn = _compiled(_learn, entry=True)
+learn = compile_function(_learn, **_LEAN)

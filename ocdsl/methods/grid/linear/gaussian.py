@@ -5,31 +5,24 @@ the noise vanishes this becomes the Hopf-Lax formula. Lengths are in steps of th
 """
 
 import math
-from collections.abc import Callable
-from typing import TypeVar, cast
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from ocdsl.methods.grid.linear.diffusion import Mask
 from ocdsl.model.expr import Array
+from ocdsl_codegen.compiler import compile_function
 
 Index = NDArray[np.intp]
 _NEGLIGIBLE = 16.0  # below the largest logarithm
-_F = TypeVar("_F", bound=Callable[..., object])
 
 
-def _compiled(function: _F) -> _F:
-    return cast(_F, njit(cache=True, nogil=True, error_model="numpy")(function))
-
-
-@_compiled
+@compile_function
 def _erfcx(z: float) -> float:
     return math.exp(z * z) * math.erfc(z) if z < 25 else (1 - 0.5 / (z * z)) / (z * math.sqrt(math.pi))
 
 
-@_compiled
+@compile_function
 def _piece(
     value: float,
     slope: float,
@@ -57,7 +50,7 @@ def _piece(
     return top, max(share, 0.0) / (2 * math.sqrt(narrowing))
 
 
-@_compiled
+@compile_function
 def _added(top: float, total: float, exponent: float, factor: float) -> tuple[float, float]:
     if factor == 0:
         return top, total
@@ -66,7 +59,7 @@ def _added(top: float, total: float, exponent: float, factor: float) -> tuple[fl
     return top, total + factor * math.exp(exponent - top)
 
 
-@_compiled
+@compile_function
 def _parabolas(logs: Array, neighbour: Index, cut: Mask, reach: Array) -> Array:
     """At (point, side): the piece that starts there, as its length, chord, the chord's far end, and bend.
 
@@ -100,7 +93,7 @@ def _parabolas(logs: Array, neighbour: Index, cut: Mask, reach: Array) -> Array:
     return pieces
 
 
-@_compiled
+@compile_function
 def averaged(
     logs: Array,
     neighbour: Index,
