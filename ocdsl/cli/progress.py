@@ -29,6 +29,7 @@ def progress_bar() -> Iterator[Progress]:
             display = stack.enter_context(
                 progress.Progress(*columns, console=Console(stderr=True), transient=True)
             )
+            display.console.show_cursor()  # Ctrl-C would leave it hidden
             task = display.add_task("", total=None)
             return lambda label, done, total: display.update(
                 task, description=label, completed=done, total=total

@@ -1,13 +1,13 @@
 """Solutions as JSON, CSV and `.npz`. Only `.npz` holds everything, and it needs no pickle."""
 
 import csv
-import dataclasses
 import io
 import json
 import math
 import os
-import zipfile
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -16,9 +16,10 @@ import numpy as np
 
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
-from ocdsl.results.solution import Deferred, Solution, StateFunction
+from ocdsl.results import archive
+from ocdsl.results.solution import Solution
 
-FORMAT_VERSION = 1
+Writer = Callable[[IO[bytes]], object]
 
 
 def summary(solution: Solution) -> dict[str, Any]:
@@ -63,23 +64,47 @@ def destination(path: str | PathLike[str], suffixes: Collection[str] = ()) -> Pa
     target, known = Path(path), suffixes or _WRITERS
     if target.suffix.lower() not in known:
         raise ProblemError(f"cannot write '{target}': its name must end in {', '.join(known)}")
-    if not target.parent.is_dir():
+    if not os.path.isdir(target.parent):
         raise ProblemError(f"cannot write '{target}': there is no folder '{target.parent}'")
+    if os.path.isdir(target):
+        raise ProblemError(f"cannot write '{target}': it is a folder")
+    if not os.access(target.parent, os.W_OK):
+        raise ProblemError(f"cannot write '{target}': the folder '{target.parent}' is read-only")
     return target
 
 
-def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+def write_atomically(path: Path, write: Writer) -> None:
     """Whatever goes wrong, an earlier file of that name stays whole."""
-    target = path.resolve()
-    scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-    try:
-        with scratch.open("xb") as file:
-            write(file)
-        scratch.replace(target)
-    except OSError as error:
-        raise ProblemError(f"cannot write '{path}': {error.strerror}") from None
-    finally:
-        scratch.unlink(missing_ok=True)
+    write_together({path: write})
+
+
+def write_together(writers: Mapping[Path, Writer]) -> None:
+    """No file is replaced until all are on the disk."""
+    from ocdsl_codegen.interrupts import uninterrupted
+
+    drafts: dict[Path, Path] = {}
+    with uninterrupted(even_to_exit=True):
+        try:
+            for path, write in writers.items():
+                if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+                    with path.open("wb") as file:
+                        write(file)
+                    continue
+                draft = drafts[path] = Path(os.path.realpath(path)).with_name(f".ocdsl-{os.urandom(6).hex()}")
+                with draft.open("xb", buffering=0) as raw:
+                    with open(raw.fileno(), "wb", closefd=False) as file:  # a writer may close this one
+                        write(file)
+                    os.fsync(raw.fileno())
+                with suppress(OSError):
+                    shutil.copymode(path, draft)
+            for path, draft in drafts.items():
+                draft.replace(os.path.realpath(path))
+        except OSError as error:
+            raise ProblemError(f"cannot write '{path}': {error.strerror or error}") from None
+        finally:
+            for draft in drafts.values():
+                with suppress(OSError):
+                    draft.unlink()
 
 
 def _write_json(solution: Solution, file: IO[bytes]) -> None:
@@ -119,36 +144,7 @@ def elements(name: str, values: Array) -> Iterator[tuple[str, Array]]:
 
 
 def _write_npz(solution: Solution, file: IO[bytes]) -> None:
-    """A JSON description under `solution`, in which each array is the name of another entry."""
-    arrays: dict[str, Any] = {}
-
-    def stored(value: Any, path: str) -> Any:
-        if isinstance(value, np.ndarray | np.generic):
-            arrays[path] = value
-            return {"array": path}
-        if isinstance(value, Deferred):
-            return stored(value.function, path)
-        if isinstance(value, StateFunction):
-            if not hasattr(value, "kind"):  # it solves anew at each call, so there is no table to save
-                return None
-            return {"function": value.kind, "fields": stored(_fields(value), path)}
-        if isinstance(value, Mapping):
-            return {
-                "mapping": {
-                    key: stored(item, f"{path}.{key}" if str(key).isidentifier() else f"{path}.{k}")
-                    for k, (key, item) in enumerate(value.items())
-                }
-            }
-        if isinstance(value, list | tuple):
-            return [stored(item, f"{path}.{k}") for k, item in enumerate(value)]
-        return value
-
-    description = {name: stored(value, name) for name, value in _fields(solution).items()}
-    np.savez(file, format_version=FORMAT_VERSION, solution=json.dumps(description), **arrays)
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    np.savez(file, **archive.packed(solution))
 
 
 _WRITERS = {".csv": _write_csv, ".json": _write_json, ".npz": _write_npz}
@@ -156,40 +152,27 @@ _WRITERS = {".csv": _write_csv, ".json": _write_json, ".npz": _write_npz}
 
 def load_solution(path: str | PathLike[str]) -> Solution:
     """Read what `solution.save("….npz")` wrote."""
+    with opened_npz(path, "a solution that ocdsl saved as .npz") as arrays:
+        return archive.unpacked(dict(arrays), str(path))
+
+
+@contextmanager
+def opened_npz(path: str | PathLike[str], what: str, free: int = 2**26) -> Iterator[Mapping[str, Any]]:
+    """Within, any failure is put down to the file. Beyond `free` bytes, it may not unpack a hundredfold."""
     try:
-        with np.load(path, allow_pickle=False) as arrays:
-            if arrays["format_version"] > FORMAT_VERSION:
-                raise ProblemError(f"'{path}' was saved by a later release of ocdsl; upgrade to read it")
-            fields = {
-                name: _restored(item, arrays) for name, item in json.loads(str(arrays["solution"])).items()
-            }
-        fields.update(notes=tuple(fields["notes"]), states=tuple(fields["states"]))
-        return Solution(**fields)
-    except OSError as error:
-        raise ProblemError(f"cannot read '{path}': {error.strerror or error}") from None
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
-        raise ProblemError(f"'{path}' is not a solution that ocdsl saved as .npz, or it is damaged") from None
-
-
-def _restored(value: Any, arrays: Mapping[str, Any]) -> Any:
-    match value:
-        case {"array": name}:
-            return arrays[name][()]
-        case {"function": kind, "fields": fields}:
-            return _function_kinds()[kind](**_restored(fields, arrays))
-        case {"mapping": items}:
-            return {key: _restored(item, arrays) for key, item in items.items()}
-        case list():
-            return [_restored(item, arrays) for item in value]
-    return value
-
-
-def _function_kinds() -> dict[str, type[StateFunction]]:
-    from ocdsl.results import beliefs, formulas, policies, tables
-
-    classes = [
-        c
-        for c in (vars(beliefs) | vars(formulas) | vars(policies) | vars(tables)).values()
-        if isinstance(c, type) and issubclass(c, StateFunction)
-    ]
-    return {c.kind: c for c in classes if hasattr(c, "kind")}
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            size = sum(entry.file_size for entry in arrays.zip.infolist())
+            if size > max(free, 100 * os.fstat(file.fileno()).st_size):
+                raise ProblemError(
+                    f"'{path}' would unpack to {size / 1e6:,.0f} MB, over 100 times its size; "
+                    "if you trust it, save it without compression"
+                )
+            yield arrays
+    except ProblemError:
+        raise
+    except MemoryError:
+        raise ProblemError(f"'{path}' needs more memory than there is, or it is damaged") from None
+    except Exception as error:  # zipfile, zlib, NumPy and json each have several of their own
+        if isinstance(error, OSError) and error.filename:
+            raise ProblemError(f"cannot read '{path}': {error.strerror}") from None
+        raise ProblemError(f"'{path}' is not {what}, or it is damaged") from None

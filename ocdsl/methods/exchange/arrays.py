@@ -1,6 +1,5 @@
 """A finite problem as the arrays that QuantEcon's `DiscreteDP` takes, and their `.npz` file."""
 
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
@@ -12,7 +11,7 @@ from scipy.sparse import csr_array, load_npz
 from ocdsl.methods.discrete.mdp import Integers
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
-from ocdsl.results.files import destination, write_atomically
+from ocdsl.results.files import destination, opened_npz, write_atomically
 
 _OPTIONAL = ("s_indices", "a_indices", "start", "horizon", "terminal", "average", "offset")
 
@@ -58,19 +57,12 @@ class Arrays:
 
 def stored_arguments(path: str | PathLike[str]) -> dict[str, Any]:
     """What a file holds, as the keywords of `from_arrays`."""
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            if missing := [
-                n for n in ("R", "Q", "beta") if n not in file and (n != "Q" or "data" not in file)
-            ]:
-                raise ProblemError(f"'{path}' has no array '{missing[0]}'; a problem needs R, Q and beta")
-            found = {name: file[name][()] for name in ("R", "beta", *_OPTIONAL) if name in file}
-            found["Q"] = file["Q"] if "Q" in file else load_npz(path)
-            if file.get("sign", 1) < 0:
-                found |= {name: -found[name] for name in ("R", "terminal") if name in found}
-                found["minimize"] = True
-            return found
-    except OSError as error:
-        raise ProblemError(f"cannot read '{path}': {error.strerror or error}") from None
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
-        raise ProblemError(f"'{path}' is not a NumPy archive of numbers, or it is damaged") from None
+    with opened_npz(path, "a NumPy archive of numbers", free=2**30) as file:  # a dense Q is mostly zeros
+        if missing := [n for n in ("R", "Q", "beta") if n not in file and (n != "Q" or "data" not in file)]:
+            raise ProblemError(f"'{path}' has no array '{missing[0]}'; a problem needs R, Q and beta")
+        found = {name: file[name][()] for name in ("R", "beta", *_OPTIONAL) if name in file}
+        found["Q"] = file["Q"] if "Q" in file else load_npz(path)
+        if file.get("sign", 1) < 0:
+            found |= {name: -found[name] for name in ("R", "terminal") if name in found}
+            found["minimize"] = True
+        return found

@@ -17,7 +17,7 @@ from ocdsl.methods.method import Method
 from ocdsl.methods.sampling.mppi import MPPI, PlanOptions
 from ocdsl.model.errors import ProblemError, suggestion
 from ocdsl.model.model import Model
-from ocdsl.results.files import destination, write_atomically
+from ocdsl.results.files import destination, write_together
 from ocdsl.results.solution import Solution
 from ocdsl_codegen.targets.cuda import WARP
 from ocdsl_codegen.targets.standalone.c99 import CFiles
@@ -65,6 +65,5 @@ def generate(
         files = (CudaFiles if target == "cuda" else CFiles)(made, name)
         header = files.header(usage.c(name, entries, cuda=target == "cuda"))
         texts = {path: files.source(header), path.with_suffix(".h"): header}
-    for file, text in texts.items():
-        write_atomically(file, methodcaller("write", text.encode()))
+    write_together({file: methodcaller("write", text.encode()) for file, text in texts.items()})
     return list(texts)

@@ -67,7 +67,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
         diagnostics={**solution.diagnostics, **figures},
         notes=(*solution.notes, *[short] * (bias + noise > goal)),
         feedback=Coordinated.of(model, options),
-        cost_to_go=Coordinated.of(model, options, "value"),
+        cost_to_go=Coordinated.of(model, options, is_value=True),
     )
     if not beliefs.converged:
         raise SolveError(

@@ -1,14 +1,19 @@
 """The best laws from any time and joint state: each part's weights, and then inference over the ends."""
 
+import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from ocdsl.derive.factors.graph import Integers
+from ocdsl.methods.agents.factored import tables
+from ocdsl.methods.agents.factored.team import Team
 from ocdsl.methods.agents.factored.walker import Course, Walker
-from ocdsl.methods.agents.inference import Beliefs, Inference
+from ocdsl.methods.agents.inference import AFFORDABLE, MOST_WORK, Beliefs, Inference
+from ocdsl.methods.discrete import KlOptions
 from ocdsl.model.expr import Array
-from ocdsl.results.solution import SolveError, StateFunction
+from ocdsl.results.solution import SolveError
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,15 @@ class Planner:
     inference: Inference
     first: int
     iterations: int
+
+    @classmethod
+    def of(cls, team: Team, options: KlOptions) -> Self:
+        listable = math.prod(len(member.states) for member in team.members) <= MOST_WORK
+        inference = Inference(
+            team.graph, team.price, options.inference, MOST_WORK if listable else AFFORDABLE
+        )
+        places = [part.states for part in team.parts.each]
+        return cls(tables.walkers(team), places, inference, team.times[0], options.iterations or 2000)
 
     @property
     def outcomes(self) -> int:
@@ -55,25 +69,3 @@ class Planner:
         if plan and not plan.beliefs.converged:
             raise SolveError("not converged", f"'{self.inference.kind}' did not settle at t = {time:g}")
         return plan
-
-
-@dataclass(frozen=True, eq=False)
-class Law(StateFunction):
-    planner: Planner
-
-    def __call__(self, t: Array, x: Array) -> Array:
-        planner = self.planner
-        laws = np.full((len(t), len(planner.walkers), planner.outcomes), np.nan)
-        for law, plan in zip(laws, map(planner.settled, t, x), strict=True):
-            if plan and len(plan.reaches[0]) > 1:
-                law[:] = planner.openings(planner.courses(plan, plan.beliefs.marginals))
-        return laws
-
-
-@dataclass(frozen=True, eq=False)
-class Value(StateFunction):
-    planner: Planner
-
-    def __call__(self, t: Array, x: Array) -> Array:
-        plans, price = map(self.planner.settled, t, x), self.planner.inference.temperature
-        return np.array([-price * plan.beliefs.log_z if plan else np.nan for plan in plans])

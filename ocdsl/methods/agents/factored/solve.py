@@ -1,6 +1,5 @@
 """`kl`, part by part. The objective is −λ log Z, where Z is the declared mean of exp(−cost/λ)."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ocdsl.methods.agents.factored import tables
-from ocdsl.methods.agents.factored.planner import Law, Plan, Planner, Value
+from ocdsl.methods.agents.factored.planner import Plan, Planner
+from ocdsl.methods.agents.factored.policy import Factored
 from ocdsl.methods.agents.factored.team import Team, team
-from ocdsl.methods.agents.inference import AFFORDABLE, MOST_WORK, Inference
 from ocdsl.methods.discrete import KlOptions
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.requirements import Requirements
@@ -28,10 +27,8 @@ _APPROXIMATE = {
 
 def solve(model: Model, options: KlOptions, run: Run) -> Solution:
     built = team(model)
-    listable = math.prod(len(member.states) for member in built.members) <= MOST_WORK
-    inference = Inference(built.graph, built.price, options.inference, MOST_WORK if listable else AFFORDABLE)
-    places = [part.states for part in built.parts.each]
-    planner = Planner(tables.walkers(built), places, inference, built.times[0], options.iterations or 2000)
+    planner = Planner.of(built, options)
+    inference = planner.inference
     x = _joined(built, [tables.start(member) for member in built.members])
     plan = planner.plan(planner.first, x)
     if plan is None:
@@ -43,7 +40,13 @@ def solve(model: Model, options: KlOptions, run: Run) -> Solution:
         raise SolveError("infeasible", "from the start, every path breaks a constraint or costs infinity")
     plan, random = replace(plan, beliefs=beliefs), np.random.default_rng([run.seed, 1])
     paths = [w.path(r, end, random) for w, r, end in zip(planner.walkers, plan.reaches, ends, strict=True)]
-    answer = _solution(built, planner, plan, fixed, _named(model.x, _joined(built, paths)))
+    law = Factored.of(model, options, planner=planner)
+    answer = replace(
+        _solution(built, planner, plan, fixed, _named(model.x, _joined(built, paths))),
+        feedback=law,
+        cost_to_go=Factored.of(model, options, is_value=True, planner=planner),
+        chosen_law=law,
+    )
     if not beliefs.converged or not np.isfinite(answer.error):
         message = f"in {beliefs.iterations} iterations, '{inference.kind}' settled on no law that is allowed"
         raise SolveError("not converged", message, answer)
@@ -96,9 +99,6 @@ def _solution(built: Team, planner: Planner, plan: Plan, fixed: Array, path: dic
         terms=terms,
         diagnostics=diagnostics,
         notes=() if beliefs.exact else (_APPROXIMATE[planner.inference.kind],),
-        feedback=Law(planner),
-        cost_to_go=Value(planner),
-        chosen_law=Law(planner),
     )
 
 
