@@ -55,5 +55,12 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"ocdsl.{_HOMES[name]}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext ocdsl` calls."""
+    from ocdsl.magic import register
+
+    register(shell)
+
+
 def __dir__() -> list[str]:
     return __all__

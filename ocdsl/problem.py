@@ -27,6 +27,7 @@ from ocdsl.model.model import Model
 from ocdsl.model.recipe import Recipe
 from ocdsl.results.files import load_solution
 from ocdsl.results.solution import Solution
+from ocdsl.results.summary import Summary
 from ocdsl.results.sweep import Sweep
 from ocdsl_grammar import Diagnostic
 
@@ -91,8 +92,16 @@ class Check:
     warnings: tuple[Diagnostic, ...]
 
     def __str__(self) -> str:
-        rows = {"class": self.problem_class, **self.methods}
+        rows = self._rows
         return "\n".join(f"{name:<{max(map(len, rows)) + 2}}{text}" for name, text in rows.items())
+
+    def _repr_html_(self) -> str:
+        remarks = [f"Warning, line {warning.span.line}: {warning.message}" for warning in self.warnings]
+        return Summary(list(self._rows.items()), remarks=remarks).html()
+
+    @property
+    def _rows(self) -> dict[str, str]:
+        return {"class": self.problem_class} | {name: str(verdict) for name, verdict in self.methods.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl check --json` prints."""
@@ -123,6 +132,9 @@ class Problem:
     def __repr__(self) -> str:
         return f"<Problem {self.model.source.name}: {problem_class(self.model)}>"
 
+    def _repr_latex_(self) -> str:
+        return f"$${self.latex()}$$"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self._recipe,)
 
@@ -133,7 +145,7 @@ class Problem:
 
     @property
     def params(self) -> dict[str, Array]:
-        return {param.symbol.name: param.value[()] for param in self.model.params}
+        return {param.symbol.name: param.value.copy()[()] for param in self.model.params}
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -159,6 +171,12 @@ class Problem:
     def with_params(self, /, **params: Any) -> Problem:
         """A copy with other values: numbers, arrays, or expressions as text. Params that use them follow."""
         return Problem(self._recipe.with_params(params))
+
+    def latex(self) -> str:
+        """The problem as a paper would state it: a formula for amsmath and amssymb."""
+        from ocdsl.results.statement import statement
+
+        return statement(self._recipe, self.model)
 
     def check(self) -> Check:
         """The problem's class, and whether each method applies."""

@@ -45,7 +45,7 @@ def unparse(nodes: tree.Node | Iterable[tree.Statement]) -> str:
     return "".join(output)
 
 
-def _level(node: tree.Node) -> Level:
+def level_of(node: tree.Node) -> Level:
     match node:
         case tree.Conditional():
             return Level.CONDITIONAL
@@ -64,7 +64,7 @@ def _level(node: tree.Node) -> Level:
 
 def _at(level: int, node: tree.Node) -> list[Piece]:
     """`node` where the grammar wants `level` or tighter."""
-    return [node] if _level(node) >= level else ["(", node, ")"]
+    return [node] if level_of(node) >= level else ["(", node, ")"]
 
 
 def _commas(nodes: Iterable[tree.Node]) -> list[Piece]:
@@ -92,7 +92,7 @@ def _clause(clause: tree.Clause) -> list[Piece]:
 
 
 def _expression(node: tree.Node) -> list[Piece]:
-    level = _level(node)
+    level = level_of(node)
     match node:
         case tree.Number(word) | tree.Name(word):
             return [word]

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import ocdsl
+from ocdsl.cli.completion import completion
 from ocdsl.cli.describing import check, derive, methods
 from ocdsl.cli.exporting import arrays, examples, generate
 from ocdsl.cli.solving import density, simulate, solve, sweep, verify
@@ -35,5 +36,18 @@ def _common(
     pass
 
 
-for command in (solve, sweep, verify, simulate, density, derive, check, methods, generate, arrays, examples):
+for command in (
+    solve,
+    sweep,
+    verify,
+    simulate,
+    density,
+    derive,
+    check,
+    methods,
+    generate,
+    arrays,
+    examples,
+    completion,
+):
     app.command()(command)

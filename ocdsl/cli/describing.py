@@ -28,10 +28,12 @@ def derive(
         typer.Option(
             metavar="NAME",
             help="hamiltonian, pmp, hjb, bellman, linear-bellman, riccati, fokker-planck, kolmogorov, "
-            "backward-drift or parts. By default, all that apply.",
+            "backward-drift, belief or parts. By default, all that apply.",
         ),
     ] = None,
-    format: Format = Format.text,
+    format: Annotated[
+        Format, typer.Option(metavar="text|latex|markdown", help="How to write them.")
+    ] = Format.text,
     params: Params = None,
     as_json: AsJson = False,
 ) -> None:

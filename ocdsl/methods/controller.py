@@ -16,7 +16,7 @@ from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
 from ocdsl.model.graph import const
 from ocdsl.model.model import Model
-from ocdsl.model.recipe import Recipe
+from ocdsl.model.recipe import Recipe, as_numbers
 from ocdsl.model.rewrites import minimizing
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic
@@ -159,11 +159,10 @@ class Controller:
 
 def _fingerprint(value: Any) -> object:
     """Equal only for equal values, even if the caller changes an array in place."""
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return object()
-    return array.dtype, array.shape, array.tobytes()
+    if isinstance(value, str):
+        return value
+    numbers = as_numbers(value)
+    return object() if numbers is None else (numbers.shape, numbers.tobytes())
 
 
 def _chosen(model: Model, name: str | None) -> Method[Any]:

@@ -16,7 +16,7 @@ from ocdsl.methods.method import Method, Progress, Run
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
 from ocdsl.model.model import Model
-from ocdsl.model.recipe import Recipe
+from ocdsl.model.recipe import Recipe, as_numbers
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl.results.sweep import Row, Sweep
 from ocdsl_grammar import parse_expression, tree, unparse
@@ -148,15 +148,17 @@ def _values(recipe: Recipe, name: str, values: Any) -> list[Array]:
     recipe.with_params({name: 0})  # for its check of the name
     if isinstance(values, str):
         values = _evaluated(recipe, name, values)
+    elif hasattr(values, "shape"):  # by rows, though pandas would iterate over a table's headings
+        values = as_numbers(values)
     try:
-        found = [np.asarray(value).astype(float, casting="same_kind")[()] for value in values]
-    except (TypeError, ValueError):
+        found = [as_numbers(value) for value in values]
+    except TypeError:
         found = []
-    if not found:
+    if not found or any(value is None for value in found):
         raise ProblemError(
             f"'{name}' needs a list of values to sweep, such as [1, 3, 10], 1..4 or linspace(0, 1, 5)"
         )
-    return found
+    return [value[()] for value in found if value is not None]
 
 
 def _evaluated(recipe: Recipe, name: str, text: str) -> Array:

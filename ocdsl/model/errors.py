@@ -18,6 +18,10 @@ class ProblemError(Exception):
     def at(cls, source: Source, *diagnostics: Diagnostic) -> "ProblemError":
         return cls("\n".join(map(source.render, diagnostics)), diagnostics)
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback."""
+        return (str(self) if self.diagnostics else f"error: {self}").splitlines()
+
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl check --json` prints for a file with mistakes."""
         return {"ok": False, "message": str(self), "diagnostics": list(map(as_dict, self.diagnostics))}

@@ -69,12 +69,12 @@ class Recipe:
         for name, value in values.items():
             if name not in known or name in self._deciding:
                 return None
-            old, numbers = known[name], np.asarray(value)
-            if numbers.dtype.kind not in "biuf" or numbers.shape != old.symbol.shape:
+            old, numbers = known[name], as_numbers(value)
+            if numbers is None or numbers.shape != old.symbol.shape:
                 return None
             if not np.isfinite(old.value).all():  # an infinite limit may have been left out
                 return None
-            new[old.symbol] = Param(old.symbol, numbers.astype(float), table(numbers), old.span)
+            new[old.symbol] = Param(old.symbol, numbers, table(numbers), old.span)
         stale = set(new)
         while more := {p.symbol for p in model.params if p.definition.symbols & stale} - stale:
             stale |= more
@@ -123,13 +123,26 @@ class Recipe:
         if isinstance(value, str):
             others = {key: given for key, given in self.overrides.items() if key != name}
             return replace(self, parsed=_rewritten(self.parsed, params[name], value), overrides=others)
-        try:
-            numbers = np.asarray(value).astype(float, casting="same_kind")
-        except (TypeError, ValueError):
+        if (numbers := as_numbers(value)) is None:
             raise ProblemError(
-                f"the param '{name}' takes a number, an array of numbers or an expression as text"
-            ) from None
+                f"the param '{name}' takes a real number, a full array of them or an expression as text"
+            )
         return replace(self, overrides={**self.overrides, name: numbers})
+
+
+def as_numbers(value: Any) -> Array | None:
+    """A copy of a number, or of whatever holds real numbers in rows of one length; None for anything else."""
+    if hasattr(value, "toarray"):  # SciPy's sparse arrays
+        value = value.toarray()
+    elif hasattr(value, "filled"):  # NumPy would read what lies under a mask
+        value = value.astype(object).filled(np.nan)
+    try:
+        found = np.asarray(value)
+        if found.dtype.kind == "O" and all(hasattr(entry, "__float__") for entry in found.flat):
+            found = np.reshape([float(entry) for entry in found.flat], found.shape)
+        return found.astype(float, order="C", casting="same_kind")
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _unpickled(text: str, name: str, files: DataFiles, overrides: Mapping[str, Array]) -> Recipe:

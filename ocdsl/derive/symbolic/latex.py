@@ -61,7 +61,7 @@ class Latex(Text):
             left = iter(at[own:])
             variables = [self._element(v, [next(left) for _ in range(axes)]) for v, axes in meaning.variables]
             return self._derivative(self._element(meaning.name, at[:own]), variables)
-        text = _subscripted(name, at)
+        text = subscripted(name, at)
         if self._owners.setdefault(text, (name, *at)) == (name, *at):
             return text
         # Two names, such as x1 and x_1, must not look alike.
@@ -121,10 +121,10 @@ class Latex(Text):
         return f"{signs} {self(term, PRODUCT)}", PRODUCT
 
 
-def _subscripted(name: str, at: Sequence[str]) -> str:
+def subscripted(name: str, at: Sequence[str]) -> str:
     """`theta`, `x1` and `p_x` as a book sets them; any other name as one upright word."""
     parts = re.fullmatch(r"([^\W\d_]+)(?:(\d+)|_([^\W_]+(?:_[^\W_]+)?))", name)
-    head, below = (parts[1], [_subscripted(parts[2] or parts[3], ())]) if parts else (name, [])
+    head, below = (parts[1], [subscripted(parts[2] or parts[3], ())]) if parts else (name, [])
     return _letters(head) + (f"_{{{','.join([*below, *at])}}}" if below or at else "")
 
 
