@@ -37,12 +37,13 @@ def no_answer(file: Path, as_json: bool) -> Iterator[None]:
 
 def check_destinations(out: list[Path] | None, plot: Path | None, suffixes: Collection[str] = ()) -> None:
     """Before the work, so that none is lost to a bad name."""
-    from ocdsl.results import files, plots
+    from ocdsl.results import files
+    from ocdsl.results.plots import canvas
 
     for path in out or ():
         files.destination(path, suffixes)
     if plot:
-        files.destination(plot, plots.SUFFIXES)
+        files.destination(plot, canvas.SUFFIXES)
 
 
 def write(result: Any, out: list[Path] | None, plot: Path | None) -> None:

@@ -22,7 +22,7 @@ from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.model.rewrites import minimizing
 from ocdsl.results.origin import Origin
-from ocdsl.results.scenes import landmarks
+from ocdsl.results.plots.scenes import landmarks
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl_grammar import Diagnostic, Span
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from ocdsl.model.expr import Array
 from ocdsl.results.files import destination, plain, write_atomically
-from ocdsl.results.plots import panels, written
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -108,24 +107,10 @@ class Density:
         file.write(text.getvalue().encode())
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
-        """Curves at several times for one state; maps of the first two at four times for more.
+        """A map over time and curves, for one state; maps of the first two at four times for more.
 
         A density is integrated over further states, and a backward solution is cut through their middle.
         """
-        names, axes = list(self.axes), list(self.axes.values())
-        values = self.values
-        for axis in axes[:1:-1]:
-            values = np.asarray(values[..., len(axis) // 2] if self.backward else np.trapezoid(values, axis))
-        order = np.arange(len(self.t))[:: -1 if self.backward else 1]
-        shown = order[np.linspace(0, len(order) - 1, 5).round().astype(int)[1:]]  # the first may be a spike
-        figure = panels(1 if len(names) == 1 else len(shown), names[0], shown=path is None)
-        for k, row in enumerate(shown):
-            label = f"t = {self.t[row]:g}"
-            if len(names) == 1:
-                figure.axes[0].plot(axes[0], values[row], label=label)
-                figure.axes[0].legend(frameon=False, fontsize="small")
-            else:
-                figure.axes[k].pcolormesh(axes[0], axes[1], values[row].T, rasterized=True)
-                figure.axes[k].set(title=label, ylabel=names[1])
-        figure.suptitle(KINDS[self.kind], fontsize="small", wrap=True)
-        return written(figure, path)
+        from ocdsl.results.plots.densities import plot
+
+        return plot(self, path)

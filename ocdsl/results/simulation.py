@@ -120,6 +120,6 @@ class Simulation:
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
         """Draw a fan for each state and control, and the cost's histogram."""
-        from ocdsl.results.fans import plot
+        from ocdsl.results.plots.fans import plot
 
         return plot(self, path)

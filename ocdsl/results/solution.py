@@ -157,8 +157,8 @@ class Solution:
         save(self, path)
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
-        """Draw the trajectory, and write it to `path` if one is given."""
-        from ocdsl.results.plots import plot
+        """Draw the path, and any maps and learning curves; write it to `path` if one is given."""
+        from ocdsl.results.plots.solutions import plot
 
         return plot(self, path)
 

@@ -118,9 +118,9 @@ class Sweep:
 
     def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
         """Draw each figure against the last param, and write it to `path` if one is given."""
-        from ocdsl.results.plots import plot_sweep
+        from ocdsl.results.plots.sweeps import plot
 
-        return plot_sweep(self, path)
+        return plot(self, path)
 
     def _write_json(self, file: IO[bytes]) -> None:
         file.write(json.dumps(self.to_dict(), allow_nan=False).encode() + b"\n")

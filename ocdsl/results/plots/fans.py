@@ -1,11 +1,11 @@
 """A simulation as a picture."""
 
 import math
-from os import PathLike
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ocdsl.results.files import elements
-from ocdsl.results.plots import panels, written
+from ocdsl.results.plots.canvas import MOST_LINES, MOST_PANELS, Group, Target, legend, side_by_side
 from ocdsl.results.simulation import Simulation
 from ocdsl.results.text import measured
 
@@ -13,37 +13,34 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_PANELS, _MOST_LINES, _MOST_LABELS = 23, 50, 8
 
-
-def plot(found: Simulation, path: str | PathLike[str] | None) -> "Figure":
+def plot(found: Simulation, path: Target) -> "Figure":
     """One panel a state or control, and one for the cost."""
-    names, spread = list(found.trajectory)[:_MOST_PANELS], bool(found.quantiles) and found.runs > 1
-    figure = panels(len(names) + spread, "time", shown=path is None)
-    for axes, name in zip(figure.axes, names, strict=False):
-        _fan(axes, found, name)
-        axes.set_xlabel("time")
-    if spread:
-        axes = figure.axes[-1]
-        axes.stairs(*found.histogram, fill=True, color="0.65")
-        axes.axvline(found.cost, color="k", linewidth=1)
-        axes.set(xlabel="a run's cost; the line is the objective", ylabel="runs")
+    fans = [partial(_fan, found, name) for name in list(found.trajectory)[:MOST_PANELS]]
+    costs = [partial(_costs, found)] if found.quantiles and found.runs > 1 else []
     title = [f"cost {measured(found.cost, found.error)}"] * bool(found.terms)
     title += [f"{100 * found.violation_fraction:.3g}% break a constraint"] * bool(found.violation_fraction)
     title += [f"median, 25–75% and 5–95% of {found.runs:,} runs"] * (found.runs > 1)
-    figure.suptitle("; ".join(title), fontsize="medium", wrap=True)
-    return written(figure, path)
+    return side_by_side(Group(fans, "time"), Group(costs)).made("; ".join(title), path)
 
 
-def _fan(axes: "Axes", found: Simulation, name: str) -> None:
+def _costs(found: Simulation, axes: "Axes") -> None:
+    axes.stairs(*found.histogram, fill=True, color="0.65")
+    axes.axvline(found.cost, color="k", linewidth=1)
+    axes.set(xlabel="a run's cost; the line is the objective", ylabel="runs")
+
+
+def _fan(found: Simulation, name: str, axes: "Axes") -> None:
     count, is_state = found.trajectory[name][0].size, name in found.states
     fans, examples = (v[name].reshape(*v[name].shape[:2], count) for v in (found.fan, found.examples))
     labels = [label for label, _ in elements(name, found.trajectory[name])]
     stepped = found.discrete and not is_state
     style = "steps-post" if stepped else "default"
-    for k in range(0, count, math.ceil(count / _MOST_LINES) or 1):
+    medians = []
+    for k in range(0, count, math.ceil(count / MOST_LINES) or 1):
         colour: Any = None if count > 1 else "C0" if is_state else "C3"
         (median,) = axes.plot(found.t, fans[:, 2, k], color=colour, label=labels[k], drawstyle=style)
+        medians.append(median)
         colour = median.get_color()
         for low, high in ((0, 4), (1, 3)):
             band = (found.t, fans[:, low, k], fans[:, high, k])
@@ -52,7 +49,6 @@ def _fan(axes: "Axes", found: Simulation, name: str) -> None:
             axes.autoscale_view()
             axes.set_ylim(axes.get_ylim())
             axes.plot(found.t, examples[:, :3, k], color="0.3", alpha=0.5, linewidth=0.5, drawstyle=style)
-    axes.set_ylabel(name, parse_math=False)
+    axes.set_ylabel(name)
     axes.margins(x=0.01)
-    if 1 < count <= _MOST_LABELS:
-        axes.legend(frameon=False, fontsize="small", ncols=min(4, count))
+    legend(axes, medians)

@@ -1,6 +1,6 @@
-"""Joints and agents on the move. A scene is drawn from a solution's arrays, so a saved one has it too."""
+"""Joints and agents on the move."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +10,7 @@ from ocdsl.derive.structure import cost
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import unflatten
 from ocdsl.model.model import Model
+from ocdsl.results.plots.canvas import Picture
 from ocdsl.results.solution import Solution
 
 if TYPE_CHECKING:
@@ -26,25 +27,20 @@ _TARGET: dict[str, Any] = {
 }
 
 
-class Scene(NamedTuple):
-    size: tuple[float, float]
-    draw: Callable[["Figure"], None]
-
-
-def scene_of(solution: Solution) -> Scene | None:
+def scene_of(solution: Solution) -> Picture | None:
     figures = solution.diagnostics
     if "chains" in figures:
-        return Scene((10.5, 5), partial(_arms, solution))
+        return Picture((10.5, 5), partial(_arms, solution))
     cast = _cast(solution)
     if cast is None or cast.places.shape[1] > 3:
         return None
     if cast.places.shape[1] == 1:
-        return Scene((7, 4.5), partial(_line, solution, cast))
+        return Picture((7, 4.5), partial(_line, solution, cast))
     gridded = "end_values" in figures and cast.places.shape[1] == 2
     return (
-        Scene((7.4, 6.8), partial(_grid, solution, cast))
+        Picture((7.4, 6.8), partial(_grid, solution, cast))
         if gridded
-        else Scene((7, 5.5), partial(_space, solution, cast))
+        else Picture((7, 5.5), partial(_space, solution, cast))
     )
 
 
@@ -115,8 +111,6 @@ def landmarks(model: Model, solution: Solution) -> dict[str, Any]:
 def _stage(figure: "Figure", labels: Sequence[str], place: Any = 111) -> Any:
     axes: Any = figure.add_subplot(place, projection="3d" if len(labels) == 3 else None)
     axes.set(**dict(zip(("xlabel", "ylabel", "zlabel"), labels, strict=False)))
-    if len(labels) == 2:
-        axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
@@ -126,7 +120,7 @@ def _legend(figure: "Figure") -> None:
         for axes in figure.axes
         for line, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(found.values(), found, loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+    figure.legend(found.values(), found, loc="outside lower center", ncols=5)
 
 
 def _arms(solution: Solution, figure: "Figure") -> None:
