@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ocdsl.bundled import examples
+    from ocdsl.derive.symbolic import Derivation
     from ocdsl.methods.controller import Controller
     from ocdsl.methods.verification import Verification
     from ocdsl.model.errors import ProblemError
-    from ocdsl.problem import Problem, from_arrays, load, parse
+    from ocdsl.problem import Check, Problem, from_arrays, list_methods, load, parse
+    from ocdsl.results.density import Density
     from ocdsl.results.files import load_solution
     from ocdsl.results.simulation import Simulation
     from ocdsl.results.solution import Solution, SolveError
@@ -16,7 +18,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Check",
     "Controller",
+    "Density",
+    "Derivation",
     "Problem",
     "ProblemError",
     "Simulation",
@@ -26,6 +31,7 @@ __all__ = [
     "Verification",
     "examples",
     "from_arrays",
+    "list_methods",
     "load",
     "load_solution",
     "parse",
@@ -33,6 +39,10 @@ __all__ = [
 
 # Imported on first use, so that `ocdsl --help` does not wait for NumPy.
 _HOMES = {
+    "list_methods": "problem",
+    "Derivation": "derive.symbolic",
+    "Density": "results.density",
+    "Check": "problem",
     "examples": "bundled",
     "ProblemError": "model.errors",
     "Problem": "problem",

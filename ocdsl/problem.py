@@ -19,6 +19,7 @@ from ocdsl.derive.warnings import warnings
 from ocdsl.methods import METHODS, driver
 from ocdsl.methods.controller import Controller
 from ocdsl.methods.method import Progress, Run
+from ocdsl.methods.options import describe
 from ocdsl.methods.sweep import sweep
 from ocdsl.methods.verification import BUDGET, Verification, verify
 from ocdsl.model.errors import ProblemError, as_dict
@@ -51,6 +52,8 @@ def load(path: str | PathLike[str], /, **params: Any) -> Problem:
 
 def parse(text: str, /, **params: Any) -> Problem:
     """Read a problem from text. Its `load(…)` looks in the current folder."""
+    if not isinstance(text, str):
+        raise ProblemError(f"parse takes a problem's text, not {text!r:.60}; to read a file, use load")
     return Problem(Recipe.from_text(text, "<problem>", Path()).with_params(params))
 
 
@@ -83,7 +86,12 @@ def from_arrays(
     return Problem(recipe("<arrays>", R, Q, beta, s_indices, a_indices, start=start, **goal))
 
 
-@dataclass(frozen=True)
+def list_methods() -> dict[str, str]:
+    """What each method is for, and its options, by its name."""
+    return {name: describe(method) for name, method in METHODS.items()}
+
+
+@dataclass(frozen=True, repr=False)
 class Check:
     """What `ocdsl check` says of a file that has no mistakes."""
 
@@ -91,7 +99,7 @@ class Check:
     methods: Mapping[str, driver.Verdict]
     warnings: tuple[Diagnostic, ...]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = self._rows
         return "\n".join(f"{name:<{max(map(len, rows)) + 2}}{text}" for name, text in rows.items())
 
@@ -168,9 +176,9 @@ class Problem:
         """What is legal but seldom meant."""
         return tuple(warnings(self.model))
 
-    def with_params(self, /, **params: Any) -> Problem:
+    def with_params(self, values: Mapping[str, Any] | None = None, /, **params: Any) -> Problem:
         """A copy with other values: numbers, arrays, or expressions as text. Params that use them follow."""
-        return Problem(self._recipe.with_params(params))
+        return Problem(self._recipe.with_params(dict({} if values is None else values, **params)))
 
     def latex(self) -> str:
         """The problem as a paper would state it: a formula for amsmath and amssymb."""

@@ -60,7 +60,4 @@ def check(file: File, params: Params = None, as_json: AsJson = False) -> None:
 
 def methods() -> None:
     """List the methods and their options."""
-    from ocdsl.methods import METHODS
-    from ocdsl.methods.options import describe
-
-    print("\n\n".join(map(describe, METHODS.values())))
+    print("\n\n".join(ocdsl.list_methods().values()))
