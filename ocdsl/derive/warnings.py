@@ -20,10 +20,11 @@ def warnings(model: Model) -> list[Diagnostic]:
 
 
 def _undiscounted_end(model: Model) -> Iterator[Diagnostic]:
-    if model.objective and discounted(model, cost(model).running):
+    if model.objective and (discount := discounted(model, cost(model).running)):
         for term in model.objective.terms:
             terminal, end = split(term.value).terminal, model.time.end
-            scaled = end.symbols and end.symbols <= terminal.symbols  # such as exp(-rho*T) * final(…)
+            # Such as exp(-rho*T) * final(…), with T or rho by name.
+            scaled = any(part.symbols and part.symbols <= terminal.symbols for part in (end, discount[0]))
             if terminal is not ZERO and model.time.symbol not in terminal.symbols and not scaled:
                 message = "the running cost is discounted, but this end cost is not"
                 yield Diagnostic(
@@ -36,10 +37,22 @@ def _noisy_walls(model: Model) -> Iterator[Diagnostic]:
     for state in model.states:
         driven = any(noises & (d.diffusion.symbols | d.rate.symbols) for d in state.dynamics)
         declared = state.span.covers(state.set.span)  # a `require` is plainly meant as a wall
-        if driven and declared and state.set.real and model.bounded(state) and not state.boundary:
+        walled = declared and state.set.real and model.bounded(state) and not state.boundary
+        if driven and walled and not _fades_at_walls(model, state):
             message = f"noise drives '{state.name}', and a path that leaves this set costs infinity"
             fix = "add 'reflecting' or 'periodic', or use 'domain' if it only says where to look"
             yield Diagnostic(state.set.span, message, fix, "warning")
+
+
+def _fades_at_walls(model: Model, state: State) -> bool:
+    """Whether its Wiener noise is zero at each finite bound, as that of wealth is at 0."""
+    if model.time.discrete or state.shape or model.unknowns:
+        return False
+    rng, point = np.random.default_rng(0), probes(model)
+    point |= {noise: rng.standard_normal(noise.shape) for noise in model.w}
+    walls = [wall for wall in map(model.value, (state.set.lower, state.set.upper)) if np.isfinite(wall)]
+    sides = [model.at(point | {state.symbol: wall}) for wall in walls]
+    return not any(at(dynamics.diffusion).any() for at in sides for dynamics in state.dynamics)
 
 
 def _seams(model: Model) -> Iterator[Diagnostic]:

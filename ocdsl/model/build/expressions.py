@@ -325,8 +325,10 @@ class Reader:
         if name in context.functions and name not in scope.names:
             return self._expand(node, context.functions[name], scope)
         if name in scope.names or referent(context, name) is not None:
-            self._name(node.function, scope)
+            value = self._name(node.function, scope)
             fix = f"write {name} alone, {name}[i] for an element, or {name}*(…) for a product"
+            if value.op == "symbol" and value.mentions("state"):  # a book's x(T)
+                fix = f"for a time, write initial({name}), final({name}) or at(…, {name}); else {fix}"
             if name in BUILT_IN:
                 fix = f"it hides the built-in {name}; rename it"
             raise Mistake(node.function, f"'{name}' is not a function", fix)
