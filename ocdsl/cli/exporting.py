@@ -45,7 +45,7 @@ def arrays(
     """Write a finite problem as sparse arrays, in QuantEcon's layout."""
     with bad_input():
         problem = load(file, params)
-        check_destinations([output], None, [".npz"])
+        check_destinations([output], None, None, [".npz"])
         problem.to_arrays().save(output)
         print(output)
 

@@ -35,22 +35,31 @@ def no_answer(file: Path, as_json: bool) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def check_destinations(out: list[Path] | None, plot: Path | None, suffixes: Collection[str] = ()) -> None:
+def check_destinations(
+    out: list[Path] | None, plot: Path | None, report: Path | None, suffixes: Collection[str] = ()
+) -> None:
     """Before the work, so that none is lost to a bad name."""
     from ocdsl.results import files
     from ocdsl.results.plots import canvas
+    from ocdsl.results.report import SUFFIXES
 
     for path in out or ():
         files.destination(path, suffixes)
     if plot:
         files.destination(plot, canvas.SUFFIXES)
+    if report:
+        files.destination(report, SUFFIXES)
 
 
-def write(result: Any, out: list[Path] | None, plot: Path | None) -> None:
+def write(
+    result: Any, problem: "ocdsl.Problem", out: list[Path] | None, plot: Path | None, report: Path | None
+) -> None:
     for path in out or ():
         result.save(path)
     if plot:
         result.plot(plot)
+    if report:
+        result.report(report, problem)
 
 
 def show(result: Any, as_json: bool) -> None:

@@ -17,6 +17,7 @@ from ocdsl.cli.flags import (
     Out,
     Params,
     Plot,
+    Report,
     Seed,
     Start,
     load,
@@ -38,6 +39,7 @@ def solve(
     as_json: AsJson = False,
     out: Out = None,
     plot: Plot = None,
+    report: Report = None,
 ) -> None:
     """Solve a problem, and check the answer."""
     from ocdsl.cli.progress import progress_bar
@@ -46,7 +48,7 @@ def solve(
 
     with bad_input():
         problem = load(file, params)
-        check_destinations(out, plot)
+        check_destinations(out, plot, report)
         earlier = ocdsl.load_solution(start) if start else None
         with no_answer(file, as_json), progress_bar() as progress:
             solution = driver.solve(
@@ -56,7 +58,7 @@ def solve(
             print_json(solution.to_dict())
         else:
             print(text.describe(solution))
-        write(solution, out, plot)
+        write(solution, problem, out, plot, report)
 
 
 def sweep(
@@ -81,6 +83,7 @@ def sweep(
     as_json: AsJson = False,
     out: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Save as .csv or .json.")] = None,
     plot: Plot = None,
+    report: Report = None,
 ) -> None:
     """Solve a problem for each value of a param."""
     from ocdsl.cli.progress import progress_bar
@@ -101,7 +104,7 @@ def sweep(
             "self",
         }:
             raise ocdsl.ProblemError(f"'{min(taken)}' is no option of a method; see 'ocdsl sweep --help'")
-        check_destinations(out, plot, SUFFIXES)
+        check_destinations(out, plot, report, SUFFIXES)
         with progress_bar() as progress:
             table = problem.sweep(
                 axes,
@@ -117,7 +120,7 @@ def sweep(
             if row.solution is None:
                 print(f"{file}: no answer in row {k} ({row.status}): {row.message}", file=sys.stderr)
         show(table, as_json)
-        write(table, out, plot)
+        write(table, problem, out, plot, report)
     raise typer.Exit(0 if table.solved else 1)
 
 
@@ -127,15 +130,18 @@ def verify(
     seed: Seed = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="The time that the methods share.")] = 60,
     as_json: AsJson = False,
+    report: Report = None,
 ) -> None:
     """Solve a problem by every method that applies, and compare the answers."""
     from ocdsl.cli.progress import progress_bar
 
     with bad_input():
         problem = load(file, params)
+        check_destinations(None, None, report)
         with progress_bar() as progress:
             verification = problem.verify(seed=seed, budget=budget, progress=progress)
         show(verification, as_json)
+        write(verification, problem, None, None, report)
     raise typer.Exit(0 if verification.agree else 1)
 
 
@@ -168,6 +174,7 @@ def simulate(
     as_json: AsJson = False,
     out: Out = None,
     plot: Plot = None,
+    report: Report = None,
 ) -> None:
     """Run a policy or a controller in closed loop, many times."""
     from ocdsl.cli.progress import progress_bar
@@ -178,7 +185,7 @@ def simulate(
             pairs("--plant", plant),
             method_options(option, device),
         )
-        check_destinations(out, plot)
+        check_destinations(out, plot, report)
         with no_answer(file, as_json), progress_bar() as progress:
             result = problem.simulate(
                 method,
@@ -193,7 +200,7 @@ def simulate(
                 options=options,
             )
         show(result, as_json)
-        write(result, out, plot)
+        write(result, problem, out, plot, report)
     raise typer.Exit(1 if result.diagnostics["nan_runs"] == result.runs else 0)
 
 
@@ -211,6 +218,7 @@ def density(
     as_json: AsJson = False,
     out: Out = None,
     plot: Plot = None,
+    report: Report = None,
 ) -> None:
     """Follow the state's density over time, on a grid."""
     from ocdsl.cli.progress import progress_bar
@@ -221,7 +229,7 @@ def density(
         if options:
             raise ocdsl.ProblemError(f"'density' has no option '{min(options)}'; it takes points")
         points = int(points) if points and points.isdecimal() else points
-        check_destinations(out, plot)
+        check_destinations(out, plot, report)
         try:
             with progress_bar() as progress:
                 result = problem.density(
@@ -233,4 +241,4 @@ def density(
                 print_json({"status": error.status, "message": str(error)})
             raise typer.Exit(1) from None
         show(result, as_json)
-        write(result, out, plot)
+        write(result, problem, out, plot, report)

@@ -19,6 +19,7 @@ from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
 from ocdsl.model.model import Model
 from ocdsl.results.files import plain
+from ocdsl.results.report import Contents, Reported
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl.results.summary import Summary, Table
 from ocdsl.results.tables import OutsideGridWarning
@@ -67,7 +68,7 @@ class Result:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Verification:
+class Verification(Reported):
     """`verification["hjb"]` is that method's result. It is true when the answers agree."""
 
     problem_class: str
@@ -138,6 +139,11 @@ class Verification:
 
     def _repr_html_(self) -> str:
         return self._summary.html()
+
+    def contents(self) -> Contents:
+        """What its report shows."""
+        solved = [result.solution for result in self.results if result.solution]
+        return Contents(self._summary, solved, solved[0].origin if solved else {}, {}, self.seed)
 
     @property
     def _summary(self) -> Summary:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ocdsl.model.expr import Array
 from ocdsl.results.files import destination, plain, write_atomically
+from ocdsl.results.report import Reported
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +31,7 @@ KINDS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Density:
+class Density(Reported):
     """A backward solution is no distribution, so it has no mass, moments or drift."""
 
     kind: str  # a key of KINDS

@@ -43,7 +43,7 @@ class Origin(Mapping[str, Any]):
             "text": model.source.text,
             "params": {name: v if v.size <= _MOST_ENTRIES else None for name, v in params.items()},
             "options": _chosen(self._options) if self._options else {},
-            "versions": _versions(),
+            "versions": versions(),
             "endless": model.endless,
             "sets": {q.name: _set(model, q) for q in (*model.states, *model.controls)},
             "walls": list(self._walls(model))[:_MOST_WALLS],
@@ -132,7 +132,7 @@ def _chosen(options: Any) -> dict[str, str]:
     return {name.removesuffix("_"): value for name, (value, default) in given.items() if value != default}
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     from importlib import metadata
 
     found = {}

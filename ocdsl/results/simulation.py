@@ -13,6 +13,7 @@ import numpy as np
 
 from ocdsl.model.expr import Array
 from ocdsl.results.files import destination, elements, plain, write_atomically, write_table
+from ocdsl.results.report import Reported
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +23,7 @@ _BINS = 40
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Simulation:
+class Simulation(Reported):
     """Figures are in the user's sign, and over the runs that keep to the constraints, if any do.
 
     Mappings are by the user's names. Arrays along the path have time first and the quantity's shape last.

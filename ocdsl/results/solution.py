@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from ocdsl.model.errors import ProblemError, suggestion
 from ocdsl.model.expr import Array, Expr
+from ocdsl.results.report import Reported
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +56,7 @@ class Deferred(StateFunction):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution:
+class Solution(Reported):
     """Mappings are by the user's names. Arrays along the path have time first, then the quantity's shape."""
 
     objective: float
@@ -75,7 +76,7 @@ class Solution:
     feedback: StateFunction | None = None
     cost_to_go: StateFunction | None = None  # of the cost that is minimised
     chosen_law: StateFunction | None = None  # of KL control
-    # What only plots need: a few weighted paths, or the policy's mean step from each state of a grid.
+    # What only plots need: a few weighted paths, one run, or the policy's mean step from each state.
     sketch: Mapping[str, Any] = field(default_factory=dict)
 
     # A method leaves these to the driver.

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import IO, TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from ocdsl.model.errors import suggestion
 from ocdsl.model.expr import Array
 from ocdsl.results import files
+from ocdsl.results.report import Contents, Reported
 from ocdsl.results.solution import Solution
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def scalars(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Reported):
     """`sweep["objective"]` is a column, with NaN for a row that failed."""
 
     rows: Sequence[Row]
@@ -121,6 +122,16 @@ class Sweep:
         from ocdsl.results.plots.sweeps import plot
 
         return plot(self, path)
+
+    def contents(self) -> Contents:
+        """What its report shows."""
+        own, first = super().contents(), next((row.solution for row in self if row.solution), None)
+        remarks = [f"Row {k} has no answer: {row.message}" for k, row in enumerate(self, 1) if row.message]
+        remarks.append(
+            f"The problem below has one value of {', '.join(self.rows[0].params)}; the rows have their own."
+        )
+        own = own._replace(summary=replace(own.summary, remarks=remarks))
+        return own._replace(origin=first.origin, seed=first.seed) if first else own
 
     def _write_json(self, file: IO[bytes]) -> None:
         file.write(json.dumps(self.to_dict(), allow_nan=False).encode() + b"\n")

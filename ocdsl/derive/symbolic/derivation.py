@@ -100,6 +100,10 @@ class Derivation:
     def markdown(self) -> str:
         return layout.markdown(self._sections, Latex(self._scope.names))
 
+    def html(self) -> str:
+        """A fragment, with MathML."""
+        return layout.html(self._sections, Latex(self._scope.names))
+
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl derive --json` prints."""
         text, latex = self._scope.text, Latex(self._scope.names)

@@ -1,10 +1,12 @@
-"""Sections as plain text, LaTeX and Markdown."""
+"""Sections as plain text, LaTeX, Markdown and HTML."""
 
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from html import escape
 
 from ocdsl.derive.symbolic.latex import Latex
+from ocdsl.derive.symbolic.mathml import mathml
 from ocdsl.derive.symbolic.names import GREEK
 from ocdsl.derive.symbolic.page import Formula, Section, Words
 from ocdsl.derive.symbolic.text import Text
@@ -64,6 +66,27 @@ def markdown(sections: Sequence[Section], typeset: Latex) -> str:
     return "\n\n".join(parts)
 
 
+def html(sections: Sequence[Section], typeset: Latex) -> str:
+    """With MathML. A browser breaks no formula, so each line is one of its own."""
+
+    def words(block: Words) -> str:
+        return _sentence(block, escape, lambda e: mathml(typeset.statement(e)))
+
+    parts = []
+    for section in sections:
+        parts.append(f"<h3>{escape(section.title)}</h3>")
+        for block in section.blocks:
+            if not isinstance(block, Formula):
+                parts.append(f"<p>{words(block)}</p>")
+                continue
+            lines = [mathml(line, display=True) for line in _lines(block, typeset)]
+            notes = [mathml(typeset.ranges(block.ranges))] if block.ranges else []
+            notes += [words(block.remark)] if block.remark else []
+            lines[-1] += "".join(f' <span class="remark">{note}</span>' for note in notes)
+            parts.append('<div class="formula">' + "".join(f"<div>{line}</div>" for line in lines) + "</div>")
+    return "\n".join(parts)
+
+
 def gathered(sections: Sequence[Section], typeset: Latex) -> str:
     """One piece of mathematics, for a notebook's LaTeX view."""
     lines = []
@@ -104,9 +127,13 @@ def _plain(formula: Formula, typeset: Text) -> str:
     return "   ".join(parts)
 
 
-def _display(formula: Formula, typeset: Latex) -> str:
+def _lines(formula: Formula, typeset: Latex) -> list[str]:
     body = r", \qquad ".join(map(typeset.statement, formula.statements))
-    lines = list(_broken(body, _LATEX_WIDTH, _visible, deepest=0))
+    return list(_broken(body, _LATEX_WIDTH, _visible, deepest=0))
+
+
+def _display(formula: Formula, typeset: Latex) -> str:
+    lines = _lines(formula, typeset)
     notes = [typeset.ranges(formula.ranges)] * bool(formula.ranges) + [
         _spoken(formula.remark, typeset)
     ] * bool(formula.remark)

@@ -74,6 +74,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
             **{name: found.diagnostics[name] for name in ("period", "failed_calls")},
         },
         notes=(_NOTE, *found.notes),
+        sketch={"run": {x.name: found.examples[x.name][:, 0] for x in model.x}} if random else {},
     )
     if found.violation_fraction == 1:
         advice = "give the constraints a margin in the cost, or raise 'steps' or 'samples'"
