@@ -10,6 +10,7 @@ _MOST = 256
 _BUDGET = 200_000  # entries over all points, so that a large model gets few of them
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def probes(model: Model) -> dict[Expr, Array]:
     """A batch of times, states, controls and variables, within their bounds and of many sizes."""
     rng = np.random.default_rng(0)
@@ -32,9 +33,8 @@ def _within(model: Model, quantity: Quantity, rng: np.random.Generator, scales: 
     shape = (len(scales), *quantity.shape)
     lower, upper = model.value(quantity.set.lower), model.value(quantity.set.upper)
     spread = (rng.standard_normal(shape).T * scales).T
-    with np.errstate(invalid="ignore"):
-        return np.select(
-            [np.isfinite(lower) & np.isfinite(upper), np.isfinite(lower), np.isfinite(upper)],
-            [lower + rng.random(shape) * (upper - lower), lower + abs(spread), upper - abs(spread)],
-            spread,
-        )
+    return np.select(
+        [np.isfinite(lower) & np.isfinite(upper), np.isfinite(lower), np.isfinite(upper)],
+        [lower + rng.random(shape) * (upper - lower), lower + abs(spread), upper - abs(spread)],
+        spread,
+    )

@@ -14,6 +14,7 @@ from ocdsl_grammar import Diagnostic
 _SEAMS_TRIED = 20  # elements of one periodic state
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def warnings(model: Model) -> list[Diagnostic]:
     found = [*_undiscounted_end(model), *_noisy_walls(model), *_seams(model), *_idle_choices(model)]
     return sorted(found, key=lambda warning: warning.span)
