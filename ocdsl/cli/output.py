@@ -54,12 +54,20 @@ def check_destinations(
 def write(
     result: Any, problem: "ocdsl.Problem", out: list[Path] | None, plot: Path | None, report: Path | None
 ) -> None:
-    for path in out or ():
-        result.save(path)
-    if plot:
-        result.plot(plot)
-    if report:
-        result.report(report, problem)
+    """One file that fails does not cost the others."""
+    writers = [(path, result.save) for path in out or ()]
+    writers += [(plot, result.plot)] if plot else []
+    writers += [(report, lambda path: result.report(path, problem))] if report else []
+    failures = []
+    for path, writer in writers:
+        try:
+            writer(path)
+        except ocdsl.ProblemError as error:
+            failures.append(str(error))
+        except OSError as error:  # from a temporary file of the writer's
+            failures.append(f"cannot write '{path}': {error.strerror or error}")
+    if failures:
+        raise ocdsl.ProblemError("; ".join(failures))
 
 
 def show(result: Any, as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """The policy and the value, inferred afresh at each state."""
 
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _SETTLED, _SWEEPS = 1e-9, 2000
 
 
 class Coordinated(Inferred):
-    kind = "coordinated"
+    kind: ClassVar[str] = "coordinated"
 
     def __call__(self, t: Array, x: Array) -> Array:
         fleet, end = self._fleet, float(self.model.value(self.model.time.end))

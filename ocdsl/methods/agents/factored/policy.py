@@ -1,6 +1,7 @@
 """The law and the value, inferred afresh at each time and joint state."""
 
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ocdsl.model.expr import Array
 
 
 class Factored(Inferred):
-    kind = "factored"
+    kind: ClassVar[str] = "factored"
 
     def __call__(self, t: Array, x: Array) -> Array:
         planner = self.planner
