@@ -282,7 +282,9 @@ def _side_by_side(f: Failure) -> Diagnostic | None:
     if not touching and f.bracket in ("[", "{"):
         fix = f"write '{left}, {right}', or '{left}*{right}' for a product"
         return f.says("entries are separated by commas", fix, -1, 0)
-    if f.before in CLOSERS:
+    if right == "dt" and any(token.text == "integral" for token in f.tokens):
+        fix = "leave out 'dt'; integral(…) is over time already"
+    elif f.before in CLOSERS:
         fix = "put '*' between them for a product"
     elif f.before == f.kind == "NAME":
         fix = f"write '{left}*{right}' for a product, or '{left}({right})' for a function"

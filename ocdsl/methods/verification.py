@@ -246,7 +246,7 @@ def verify(model: Model, seed: Any, budget: float, progress: Progress | None) ->
     if isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0:
         raise ProblemError(f"the budget must be a number of seconds above 0, not {budget!r}")
     verdicts = {name: driver.verdict(model, method) for name, method in METHODS.items()}
-    if verdicts["kl"].applies:  # `coordination` would run the same solver, and so confirm nothing
+    if "kl" in verdicts and verdicts["kl"].applies:  # `coordination` would only repeat it
         verdicts["coordination"] = driver.Verdict("coordination", "it is `kl` here", model.time.span)
     methods = {name: METHODS[name] for name, verdict in verdicts.items() if verdict.applies}
     if not methods:
