@@ -64,16 +64,18 @@ RULES = [
 ]
 
 
+def _for_pygments(rule: Rule) -> tuple[str, Any]:
+    token = string_to_tokentype(rule.token)
+    return rule.pattern, bygroups(Whitespace, token, Whitespace)  # type: ignore[no-untyped-call]
+
+
 class OcLexer(RegexLexer):
     name = "ocdsl"
     aliases: ClassVar[list[str]] = ["oc", "ocdsl"]
     filenames: ClassVar[list[str]] = ["*.oc"]
     flags = re.MULTILINE
     tokens: ClassVar[dict[str, list[Any]]] = {
-        "root": [
-            *((r.pattern, bygroups(Whitespace, string_to_tokentype(r.token), Whitespace)) for r in RULES),
-            (r"\n|[^\S\n]+", Whitespace),
-        ]
+        "root": [*map(_for_pygments, RULES), (r"\n|[^\S\n]+", Whitespace)]
     }
 
 

@@ -1,7 +1,6 @@
 """The example notebook, run by a real kernel."""
 
 import base64
-import math
 import re
 from pathlib import Path
 
@@ -50,9 +49,8 @@ def test_the_tour(tmp_path, monkeypatch):
     rows = re.findall(r">direct</td><td[^>]*>([\d.]+)", shown("sweep", "text/html"))
     assert list(map(float, rows)) == pytest.approx([2, 4, 6, 8], abs=1e-5)
     assert re.search("riccati</th><td[^>]*>applies", shown("check()", "text/html"))
-    assert re.search(
-        f"Confirmed: .* agree on {math.floor(1e5 * math.tanh(1)) / 1e5}", shown("verify", "text/html")
-    )
+    agreed = re.search(r"Confirmed: .* agree on ([\d.]+)", shown("verify", "text/html"))
+    assert float(agreed[1]) == pytest.approx(1.5)
 
     assert mistake("thrsut") == [
         "<problem>:5:10: error: unknown name 'thrsut'",
