@@ -258,7 +258,7 @@ def verify(model: Model, seed: Any, budget: float, progress: Progress | None) ->
     results = _attempts(model, methods, run, began + _SOLVING * budget)
     policies = {r.method: r.solution for r in results if r.solution and r.solution.feedback}
     for name, share in _shares(policies, began + budget):
-        simulated = _simulated(model, policies[name], _within(share, run, name))
+        simulated = _simulated(model, methods[name], policies[name], _within(share, run, name))
         results = [replace(r, simulated=simulated) if r.method == name else r for r in results]
     skipped = {name: verdict for name, verdict in verdicts.items() if not verdict.applies}
     return Verification(problem_class(model), run.seed, results, skipped)
@@ -325,11 +325,11 @@ def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
     return Result(method.name, figure, time.monotonic() - began, outcome, method.random)
 
 
-def _simulated(model: Model, solution: Solution, run: Run) -> Simulated | None:
+def _simulated(model: Model, method: Method[Any], solution: Solution, run: Run) -> Simulated | None:
     """None if the policy cannot be run, or not in the time that is left."""
     if not (runs := _run_count(model)):
         return None
-    planning = driver.named(solution.method).planning
+    planning = method.planning
     if (
         planning
         and planning.shrinks
