@@ -84,7 +84,8 @@ def unpacked(arrays: Mapping[str, Any], name: str) -> Solution:
     if (version := int(arrays["format_version"])) > FORMAT_VERSION:
         raise ProblemError(f"'{name}' has format {version}, from a later release; {_UPGRADE}")
     fields = {key: restored(item) for key, item in json.loads(str(arrays["solution"])).items()}
-    solution = Solution(**fields | {key: tuple(fields[key]) for key in ("notes", "states")})
+    fields.update(notes=tuple(fields["notes"]), states=tuple(fields["states"]))
+    solution = Solution(**fields)
     if not _is_whole(solution):
         raise ValueError("its parts do not fit together")
     return solution

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import shutil
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -161,7 +162,7 @@ def opened_npz(path: str | PathLike[str], what: str, free: int = 2**26) -> Itera
     """Within, any failure is put down to the file. Beyond `free` bytes, it may not unpack a hundredfold."""
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            size = sum(entry.file_size for entry in arrays.zip.infolist())
+            size = sum(entry.file_size for entry in zipfile.ZipFile(file).infolist())
             if size > max(free, 100 * os.fstat(file.fileno()).st_size):
                 raise ProblemError(
                     f"'{path}' would unpack to {size / 1e6:,.0f} MB, over 100 times its size; "

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -98,7 +98,7 @@ class _Sheet:
         width = headings or len(wanted)
         if (plain := self._plain(body)) is not None and plain.shape[1] == width:
             return plain[:, wanted]
-        lines, rows = zip(*self._rows(body), strict=True)
+        lines, rows = self._rows(body)
         for line, row in zip(lines, rows, strict=True):
             # Between spaces an empty cell leaves no trace, so those after it would shift.
             if len(row) != width and (self.delimiter == " " or len(_trimmed(row)) > width):
@@ -131,15 +131,19 @@ class _Sheet:
                 return None if np.isnan(values).any() else values
         return None
 
-    def _rows(self, body: list[int]) -> Iterator[tuple[int, Row]]:
+    def _rows(self, body: list[int]) -> tuple[list[int], list[Row]]:
         """A cell in quotes may hold line ends, so a row has the line on which it ends."""
         lines = (self.lines[k].strip(" ") for k in body)
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        ends: list[int] = []
+        rows: list[Row] = []
         try:
             for row in reader:
-                yield body[reader.line_num - 1], tuple(row)
+                ends.append(body[reader.line_num - 1])
+                rows.append(tuple(row))  # the garbage collector skips tuples of text
         except csv.Error as error:
             raise self._at(body[reader.line_num - 1], str(error), "look for a stray quote") from None
+        return ends, rows
 
     def _cells(self, line: int) -> Row:
         """Names may stand in a comment, as `numpy.savetxt` writes them."""
