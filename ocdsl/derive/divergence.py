@@ -10,6 +10,8 @@ from ocdsl.model.graph import substitute, symbol
 from ocdsl.model.model import Model, Random
 from ocdsl_grammar.diagnostics import Span
 
+NOT_CHOSEN = "no `kl` term lets a noise's law be chosen"
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -24,7 +26,7 @@ class Divergence:
 def divergence(model: Model) -> Divergence:
     """Raises Unfit unless each step's cost is a sum of `kl` terms, with one price, and of a rest."""
     if Feature.KL not in features(model):
-        raise Unfit((model.objective or model.time).span, "no `kl` term lets a noise's law be chosen")
+        raise Unfit((model.objective or model.time).span, NOT_CHOSEN)
     span, parts = features(model)[Feature.KL][0], cost(model)
     if functionals(parts.rest):
         raise Unfit(span, Feature.NOT_ADDITIVE.value)

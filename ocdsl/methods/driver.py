@@ -9,6 +9,7 @@ import numpy as np
 
 from ocdsl.derive.belief import informed
 from ocdsl.derive.classify import problem_class
+from ocdsl.derive.divergence import NOT_CHOSEN
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import AUTOMATIC, METHODS, SPREAD
 from ocdsl.methods.discrete import DpOptions, on_grid
@@ -29,6 +30,11 @@ from ocdsl_grammar import Diagnostic, Span
 # Diagnostics that have the objective's sign.
 _COSTS = ("policy_cost", "route_costs", "sampled_objective", "optimum", "mean_objective", "estimate")
 _FINDINGS = ("breakdown", "infinite", "unbounded")  # statuses about the problem, not about the method
+_OBVIOUS = (
+    Feature.CONTINUOUS_TIME.value,
+    Feature.DISCRETE_TIME.value,
+    NOT_CHOSEN,
+)  # reasons to pass one over
 
 
 @dataclass(frozen=True)
@@ -175,7 +181,7 @@ def choose(model: Model, name: str | None, failed: Sequence[Verdict] = ()) -> tu
             continue
         if (found := verdict(model, method)).applies:
             reasons: dict[str, list[str]] = {}
-            for v in refused:
+            for v in (v for v in refused if v.reason not in _OBVIOUS):
                 reasons.setdefault(str(v).removeprefix("no: "), []).append(v.method)
             passed_over = "".join(f"; {', '.join(names)}: {reason}" for reason, names in reasons.items())
             return method, f"the first that fits, for {method.summary}{passed_over}"

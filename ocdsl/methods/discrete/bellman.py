@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ocdsl.methods.discrete.loops import choose, expect, in_parts, quick, sweep
+from ocdsl.methods.discrete.loops import in_parts, quick
+from ocdsl.methods.discrete.loops.backups import choose, expect, sweep
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.model.expr import Array
 

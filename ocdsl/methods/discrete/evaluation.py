@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ocdsl.methods.discrete.loops import arrange, descend, in_parts, quick, relax
+from ocdsl.methods.discrete.loops import in_parts, quick
+from ocdsl.methods.discrete.loops.linear import arrange, descend, relax
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.model.expr import Array
 

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ocdsl.methods.discrete.loops import Integers, expect, in_parts
+from ocdsl.methods.discrete.loops import Integers, in_parts
+from ocdsl.methods.discrete.loops.backups import expect
 from ocdsl.model.expr import Array
 
 __all__ = ["Integers", "Mdp", "firsts"]

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ocdsl.methods.discrete.loops import Flags, arrivals, attract, prune, quick
+from ocdsl.methods.discrete.loops import Flags, quick
+from ocdsl.methods.discrete.loops.graphs import arrivals, attract, prune
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 
 

@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from ocdsl.methods.discrete.afterstates import Halves, halves
-from ocdsl.methods.discrete.loops import Flags, quick, recognise
+from ocdsl.methods.discrete.loops import Flags, quick
+from ocdsl.methods.discrete.loops.keys import recognise
 from ocdsl.methods.discrete.mdp import Integers, Mdp
 from ocdsl.methods.discrete.stage import OUTCOME, PAIR, Stage
 from ocdsl.methods.discrete.transitions import pair_kernel
