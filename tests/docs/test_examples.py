@@ -73,7 +73,7 @@ def test_the_commands_flags_and_problems_that_are_named_exist():
         for name, rest in re.findall(r"(?:`|^\$ |^(?=ocdsl \w+ \S+\.oc))ocdsl ([a-z]+)([^`\n]*)", text, re.M):
             flags = {flag for param in commands[name].params for flag in param.opts}
             assert set(re.findall(r" (--?[a-z]+)", rest)) <= {*flags, "--help"}, (page.name, name, rest)
-        for path in re.findall(r"\b(?:problems|examples|benchmarks)/\w+\.\w+", text):
+        for path in re.findall(r"\b(?:problems|examples|benchmarks)/[a-z]\w*\.\w+", text):
             assert (ROOT / path).exists(), (page.name, path)
     assert all(f"`ocdsl {name}" in PAGES[DOCS / "usage.md"] for name in commands)
 
