@@ -34,7 +34,7 @@ _OBVIOUS = (
     Feature.CONTINUOUS_TIME.value,
     Feature.DISCRETE_TIME.value,
     NOT_CHOSEN,
-)  # reasons to pass one over
+)
 
 
 @dataclass(frozen=True)

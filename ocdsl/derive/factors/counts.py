@@ -117,4 +117,4 @@ def _reached(weights: NDArray[np.int32], size: int) -> NDArray[np.bool_]:
     reached = np.arange(size) == 0
     for row in weights:
         reached = np.any([np.roll(reached, weight) for weight in np.unique(row)], axis=0)
-    return reached
+    return np.asarray(reached)

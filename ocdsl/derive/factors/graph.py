@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,8 +68,12 @@ class FactorGraph:
         parts = np.arange(len(self.valid))
         total: Array = self.own[:, parts, chosen].sum(axis=2)
         for tables in self.tables:
-            at = (chosen[:, axis] for axis in tables.parts.T)
-            total = total + tables.costs[:, np.arange(len(tables.parts)), *at].sum(axis=2)
+            at: tuple[Any, ...] = (
+                slice(None),
+                np.arange(len(tables.parts)),
+                *(chosen[:, k] for k in tables.parts.T),
+            )
+            total = total + tables.costs[at].sum(axis=2)
         for counts in self.counts:
             sums = sum(counts.weights[:, part, chosen[:, part]] for part in parts)
             sums = np.minimum(sums, counts.costs.shape[2] - 1)

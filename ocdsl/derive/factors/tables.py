@@ -84,6 +84,6 @@ def _as_crowds(parts: Integers, scales: Array, shapes: Array, count: int) -> Cou
     if (prices != prices[0]).any():
         return None
     limit(count * width**2, "has sums with")
-    weights, k = np.zeros((width, count, width), np.int32), np.arange(len(members) + 1.0)
+    weights, k = np.zeros((width, count, width), np.int32), np.arange(len(members) + 1, dtype=float)
     weights[:, members] = np.eye(width, dtype=np.int32)[:, None]
     return Counts(weights, times(times(prices[:1], shapes[0].diagonal())[:, None], k * (k - 1) / 2)[None])

@@ -131,6 +131,7 @@ class Chains:
         shifted = (after[:, weight : weight + size] for weight in self.levels)
         if not plain:
             return np.stack([log_sum(before + means, 1) for means in shifted], axis=1)
-        return np.log(
+        logs: Array = np.log(
             np.maximum(np.stack([np.einsum("pkf,pkf->pf", before, m) for m in shifted], axis=1), 1e-305)
         )
+        return logs

@@ -146,7 +146,7 @@ class Elimination:
             for f in closing:
                 costs = costs + self._counts[f][:, sums[f]]
             for scope, table in due.get(part, ()):
-                costs = costs + table[(slice(None), *(values[other] for other in scope))]
+                costs = costs + np.moveaxis(np.moveaxis(table, 0, -1)[tuple(values[k] for k in scope)], -1, 0)
             for f in counts[self._barred[counts]]:
                 costs = costs + np.where(sums[f] == self._caps[f], np.inf, 0)
             alive = np.broadcast_to(costs.sum(axis=0) < np.inf, shape).copy()
@@ -165,7 +165,7 @@ class Elimination:
 
 def _last_change(costs: Array) -> int:
     """The sum from which the cost stays the same, or stays infinite."""
-    allowed = np.isfinite(costs).all(axis=0)
+    allowed = np.asarray(np.isfinite(costs).all(axis=0))
     changes = (costs[:, 1:] != costs[:, :-1]).any(axis=0) & (allowed[1:] | allowed[:-1])
     return int(np.flatnonzero(changes).max(initial=0)) + 1
 
