@@ -9,7 +9,7 @@ from ocdsl.derive.structure import Feature, Unfit
 from ocdsl.derive.symbolic import closed
 from ocdsl.derive.symbolic.belief import write_belief
 from ocdsl.derive.symbolic.bellman import bellman
-from ocdsl.derive.symbolic.densities import Diffusion
+from ocdsl.derive.symbolic.densities import Diffusion, kolmogorov
 from ocdsl.derive.symbolic.derivation import Derivation
 from ocdsl.derive.symbolic.glossary import write_glossary
 from ocdsl.derive.symbolic.hjb import Hjb, linear_bellman
@@ -56,7 +56,7 @@ FORMS: dict[str, Callable[[Page], object]] = {
     "linear-bellman": linear_bellman,
     "riccati": lambda page: closed.write_cost_to_go(page, Regulator(page)),
     "fokker-planck": lambda page: Diffusion(page.scope).fokker_planck(page),
-    "kolmogorov": lambda page: Diffusion(page.scope).kolmogorov(page),
+    "kolmogorov": kolmogorov,
     "backward-drift": lambda page: Diffusion(page.scope).backward_drift(page),
     "parts": write_parts,
 }
@@ -87,7 +87,7 @@ def derive(model: Model, form: str | None = None) -> Derivation:
 def _expected(scope: Scope) -> list[str]:
     """The forms that a problem of this kind usually has, whose absence is worth a line."""
     if scope.has(Feature.NO_OBJECTIVE):
-        return ["fokker-planck"]
+        return ["kolmogorov" if scope.model.time.discrete else "fokker-planck"]
     if scope.model.time.discrete:
         return ["bellman"]
     return ["hjb", *["linear-bellman"] * bool(scope.model.controls)] if scope.noises else ["pmp", "hjb"]

@@ -18,6 +18,23 @@ from ocdsl.model.graph import ZERO, apply, substitute
 _LONG_STEP = 24  # a longer next state gets a line of its own
 
 
+class NextState:
+    """As a function's arguments, in which a long one stands by its name."""
+
+    def __init__(self, scope: Scope, phase: int = 0) -> None:
+        rates = {state.symbol: state.dynamics[phase].rate for state in scope.model.states}
+        short = {x: written(scope, rate) for x, rate in rates.items() if x.size <= FEW}
+        short = {x: step for x, step in short.items() if size(step) <= _LONG_STEP}
+        self.values = [short[x] if x in short else Applied(Word("next"), scope.lower.array(x)) for x in rates]
+        self._long = {x: rate for x, rate in rates.items() if x not in short}
+
+    def write(self, page: Page) -> None:
+        """What those names stand for."""
+        for x, rate in self._long.items():
+            for (element, step), ranges in page.scope.elements(x, rate):
+                page.equate(Applied(Word("next"), element), step, ranges)
+
+
 def bellman(page: Page) -> None:
     scope, model = page.scope, page.scope.model
     admit_additive(scope, Feature.CONTINUOUS_TIME, also=(Feature.KL,))
@@ -36,13 +53,10 @@ def bellman(page: Page) -> None:
 def _write_equation(page: Page, programme: Programme, phase: int) -> None:
     scope, model, lower = page.scope, page.scope.model, page.scope.lower
     j = programme.cost_to_go().symbol
-    rates = {state.symbol: state.dynamics[phase].rate for state in model.states}
-    short = {x: written(scope, rate) for x, rate in rates.items() if x.size <= FEW}
-    short = {x: step for x, step in short.items() if size(step) <= _LONG_STEP}
-    following = [short[x] if x in short else Applied(Word("next"), lower.array(x)) for x in rates]
+    step = NextState(scope, phase)
     running, price = _without_divergence(scope, programme.running)
     right = lower(running) + lower(apply("exp", -programme.discount)) * programme.applied(
-        j, scope.t + 1, following
+        j, scope.t + 1, step.values
     )
     noises = [lower.array(noise.symbol) for noise in scope.noises]
     if price is not None:
@@ -55,9 +69,7 @@ def _write_equation(page: Page, programme: Programme, phase: int) -> None:
     page.keep(
         "bellman", page.equate(programme.applied(j) + (programme.mean if programme.average else 0), right)
     )
-    for x in (x for x in rates if x not in short):
-        for (element, step), ranges in scope.elements(x, rates[x]):
-            page.equate(Applied(Word("next"), element), step, ranges)
+    step.write(page)
     if price is not None:
         page.say("The best law of ", *joined(noises), " is the one below, weighted by the exponential above.")
 

@@ -1,11 +1,14 @@
 """The law of the state under noise: the Fokker-Planck and Kolmogorov equations, and the backward drift."""
 
+from functools import cached_property
+
 import sympy as sp
 
 from ocdsl.derive.structure import Feature, Unfit, admit
 from ocdsl.derive.symbolic.algebra import tidy
+from ocdsl.derive.symbolic.bellman import NextState
 from ocdsl.derive.symbolic.generator import Covariance, generator
-from ocdsl.derive.symbolic.notation import Applied, Partial, equation
+from ocdsl.derive.symbolic.notation import Applied, Expectation, Partial, equation
 from ocdsl.derive.symbolic.page import Page, joined, written
 from ocdsl.derive.symbolic.programme import write_law, write_seam, write_start
 from ocdsl.derive.symbolic.scope import Scope
@@ -18,10 +21,10 @@ _REFUSED = (Feature.DISCRETE_TIME, Feature.UNKNOWN, Feature.FINITE_STATE, Featur
 
 
 class Diffusion:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, *also: Feature) -> None:
         self.scope, self.model = scope, scope.model
         model = self.model
-        admit(model, *(feature for feature in Feature if feature not in _REFUSED))
+        admit(model, *also, *(feature for feature in Feature if feature not in _REFUSED))
         if not model.states or not scope.has(Feature.NOISE, Feature.RANDOM_START):
             raise Unfit(
                 model.states[0].dynamics[0].span if model.states else model.time.span, "there is no noise"
@@ -33,8 +36,11 @@ class Diffusion:
             ):
                 raise Unfit(c.span, "the constraint spans several times, so the state alone does not show it")
         self.drifts = [state.dynamics[0].rate for state in model.states]
-        self.covariance = Covariance.of(scope)
         self.density = scope.letter("density", "ρ", "q", "n")
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        return Covariance.of(self.scope)
 
     def _of_state(self, function: Expr) -> Sym:
         return Applied(self.scope.lower(function), self.scope.t, *map(self.scope.lower.array, self.model.x))
@@ -92,8 +98,19 @@ class Diffusion:
         page.section("Kolmogorov backward equation")
         meaning = " is the mean of any function of the state at a later time, given the state now"
         page.say(self._of_state(psi), meaning, *self._given(), " At that later time it equals the function.")
-        left = -lower(scope.slope(psi, self.model.time.symbol))
-        page.keep("kolmogorov", page.equate(left, lower(generator(scope, psi, self.drifts))))
+        if self.model.time.discrete:
+            step, noises = NextState(scope), [lower.array(noise.symbol) for noise in scope.noises]
+            later = Applied(lower(psi), scope.t + 1, *step.values)
+            page.keep(
+                "kolmogorov",
+                page.equate(self._of_state(psi), Expectation(later, *noises) if noises else later),
+            )
+            step.write(page)
+            for noise in scope.noises:
+                write_law(page, noise.symbol, noise.law)
+        else:
+            left = -lower(scope.slope(psi, self.model.time.symbol))
+            page.keep("kolmogorov", page.equate(left, lower(generator(scope, psi, self.drifts))))
         for state in self.model.states:
             write_seam(page, state, psi)
         self._write_losses(page, lower(psi))
@@ -144,6 +161,12 @@ class Diffusion:
             likelihood = " is multiplied by the likelihood of that time's entry "
             page.say("At each of the times ", times, ", ", function, likelihood, entry, " of ", whole, ":")
             write_law(page, data, seen.law)
+
+
+def kolmogorov(page: Page) -> None:
+    """In discrete time too, if there is no objective. With one, the Bellman equation says it all."""
+    stepwise = (Feature.DISCRETE_TIME, Feature.FINITE_STATE) if page.scope.model.time.discrete else ()
+    Diffusion(page.scope, *(() if page.scope.model.objective else stepwise)).kolmogorov(page)
 
 
 def _partial(term: Sym, *by: Sym) -> Sym:

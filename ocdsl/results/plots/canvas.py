@@ -118,10 +118,6 @@ def legend(axes: "Axes", lines: Sequence[Any]) -> None:
         axes.legend(lines, [line.get_label() for line in lines], ncols=min(4, len(lines)), columnspacing=1)
 
 
-def briefly(items: Sequence[str]) -> str:
-    return ", ".join([*items[:4], "…"] if len(items) > 4 else items)
-
-
 def whole_numbers(axis: Any, labels: Sequence[str] = ()) -> None:
     """Ticks at whole numbers, or an enum's labels at 1, 2, …"""
     from matplotlib.ticker import FuncFormatter, MaxNLocator

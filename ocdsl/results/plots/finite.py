@@ -7,8 +7,8 @@ import numpy as np
 
 from ocdsl.model.expr import Array
 from ocdsl.results.files import elements
-from ocdsl.results.plots.canvas import Panel, briefly, choices, heat, trail, whole_numbers
-from ocdsl.results.plots.paths import flat
+from ocdsl.results.plots.canvas import MOST_LABELS, Panel, choices, heat, legend, trail, whole_numbers
+from ocdsl.results.plots.paths import enum_labels, flat, held_at
 from ocdsl.results.solution import Solution
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ def over_finite_states(solution: Solution) -> list[Panel]:
     if cut and cut.along and len(cut.rows) > 1:
         controls = list(flat(solution, states=False))[:_MOST_CONTROLS]
         panels += [partial(cut.draw, name) for name in ("(value)", *controls)]
+    elif cut and not cut.first.all() and flat(solution, states=False):
+        panels.append(cut.reached)
     if law and "outcomes" in solution.diagnostics and np.size(solution.control[law]) <= _MOST_OUTCOMES:
         by_state = cut and law in solution.table and len(cut.states) == 1
         panels.append(partial(cut.laws, law) if cut and by_state else partial(_first_law, solution, law))
@@ -43,6 +45,7 @@ class _Cut:
     """Through the start, along the two states with the most values, or along time and the only state."""
 
     def __init__(self, solution: Solution) -> None:
+        self._labels = partial(enum_labels, solution)
         self.solution, self.states = solution, flat(solution, states=True)
         named = [name for name in solution.table if name in solution.trajectory or name == "(value)"]
         self.columns = dict(part for name in named for part in elements(name, _numbers(solution, name)))
@@ -70,9 +73,6 @@ class _Cut:
         values = np.unique(self.columns[state][self.first])
         return float(values[abs(values - self.states[state][0]).argmin()])
 
-    def _labels(self, name: str) -> Any:
-        return self.solution.labels.get(name.partition("[")[0], ())
-
     def _name(self, axis: Any, name: str) -> None:
         axis.set_label_text(name.strip("()"))
         if not (self.columns[name] % 1).any():
@@ -84,10 +84,8 @@ class _Cut:
             at_start = np.all([self.columns[x] == path[0] for x, path in self.states.items()], axis=0)
             values[~(self.solution.sketch["entered"] | at_start)] = np.nan
         (self._map if len(self.along) == 2 else self._curve)(axes, name, values[self.rows])
-        held = [f"t = {self.solution.t[0]:g}"] * ("(time)" in self.columns and "(time)" not in self.along)
-        for x, value in self.held.items():
-            held.append(f"{x} = {self._labels(x)[int(value) - 1]}" if self._labels(x) else f"{x} = {value:g}")
-        axes.set_title(briefly(held))
+        at_first = "(time)" in self.columns and "(time)" not in self.along
+        axes.set_title(held_at(self.solution, self.solution.t[0] if at_first else None, self.held))
 
     def _curve(self, axes: "Axes", name: str, values: Array) -> None:
         x, is_value = self.columns[self.along[0]][self.rows], name == "(value)"
@@ -123,6 +121,20 @@ class _Cut:
         if self.as_matrix:
             axes.invert_yaxis()
 
+    def reached(self, axes: "Axes") -> None:
+        """For states that fill no grid, such as beliefs: each one's value, in the colour of its control."""
+        control = next(iter(flat(self.solution, states=False)))
+        t, values, chosen = (self.columns[name] for name in ("(time)", "(value)", control))
+        taken, names, dots = np.unique(chosen[np.isfinite(chosen)])[:MOST_LABELS], self._labels(control), []
+        for k, number in enumerate(taken):
+            rows, shift = chosen == number, 0.12 * (k - (len(taken) - 1) / 2)  # so that none hides another
+            label = f"{control} = {names[int(number) - 1] if names else format(number, 'g')}"
+            style: dict[str, Any] = {"markersize": 5 if len(t) < 500 else 1.5, "rasterized": len(t) > 1000}
+            dots += axes.plot(t[rows] + shift, values[rows], "o", label=label, **style)
+        legend(axes, dots)
+        axes.set_ylabel("value of each state")
+        self._name(axes.xaxis, "(time)")
+
     def laws(self, name: str, axes: "Axes") -> None:
         (state,) = self.states
         chances = self.solution.table[name][self.first]
@@ -151,6 +163,7 @@ def _first_law(solution: Solution, name: str, axes: "Axes") -> None:
     axes.bar(np.arange(len(chances)) + 1, chances)
     axes.set_ylabel(f"{name} at the start")
     _name_outcomes(axes.xaxis, solution)
+    axes.tick_params("x", labelrotation=60 * (len(chances) > 5))
 
 
 def _name_outcomes(axis: Any, solution: Solution) -> None:

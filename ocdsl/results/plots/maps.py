@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ocdsl.model.expr import Array
-from ocdsl.results.plots.canvas import Panel, briefly, choices, heat, legend, trail, usual_range
-from ocdsl.results.plots.paths import bounds, flat, is_a, unwrapped
+from ocdsl.results.plots.canvas import Panel, choices, heat, legend, trail, usual_range, whole_numbers
+from ocdsl.results.plots.paths import bounds, enum_labels, flat, held_at, is_a, unwrapped
 from ocdsl.results.solution import Deferred, Solution
 from ocdsl.results.tables import Covered, OutsideGridWarning
 
@@ -88,8 +88,10 @@ class _Cut:
         self._draw(axes, self._at_each_point(self.solution.value), "value", contoured)
 
     def policy(self, k: int, label: str, axes: "Axes") -> None:
-        names = self.solution.labels.get(label.partition("[")[0], ())
+        names = enum_labels(self.solution, label)
         self._draw(axes, self._controls[..., k], f"policy: {label}", partial(choices, names=names))
+        if names and not axes.collections:
+            whole_numbers(axes.yaxis, names)
 
     def _draw(self, axes: "Axes", values: Array, label: str, paint: Callable[..., None]) -> None:
         solution, names = self.solution, [self.labels[k] for k in self.shown]
@@ -107,6 +109,6 @@ class _Cut:
             axes.axvline(self.paths[self.shown[0], 0], color="0.55", linestyle=":", linewidth=0.9)
             axes.margins(x=0)
             names.append(label)
-        held = [f"t = {self.times[0]:g}"] * (len(self.times) == 1 and not solution.origin.get("endless"))
-        held += [f"{x} = {self.paths[k, 0]:.3g}" for k, x in enumerate(self.labels) if k not in self.shown]
-        axes.set(xlabel=names[0], ylabel=names[1], title=briefly(held))
+        time = self.times[0] if len(self.times) == 1 and not solution.origin.get("endless") else None
+        held = {x: self.paths[k, 0] for k, x in enumerate(self.labels) if k not in self.shown}
+        axes.set(xlabel=names[0], ylabel=names[1], title=held_at(solution, time, held))

@@ -1,7 +1,7 @@
 """States, controls, costates and gains over time, with what the problem rules out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,19 @@ def bounds(solution: Solution, name: str) -> Array:
 def is_a(solution: Solution, name: str, kind: str) -> bool:
     """Whether its set is "real" or "periodic"."""
     return bool(solution.origin.get("sets", {}).get(name, {}).get(kind, kind == "real"))
+
+
+def enum_labels(solution: Solution, element: str) -> Sequence[str]:
+    return solution.labels.get(element.partition("[")[0], ())
+
+
+def held_at(solution: Solution, time: float | None, values: Mapping[str, float]) -> str:
+    """The title of a cut through the states."""
+    items = [] if time is None else [f"t = {time:g}"]
+    for element, value in values.items():
+        names = enum_labels(solution, element)
+        items.append(f"{element} = {names[round(value) - 1] if names else format(value, '.3g')}")
+    return ", ".join([*items[:4], "…"] if len(items) > 4 else items)
 
 
 def unwrapped(solution: Solution, name: str, values: Array) -> Array:
@@ -158,7 +171,11 @@ def _limits(axes: "Axes", solution: Solution, name: str) -> None:
 
 
 def _costate(solution: Solution, name: str, axes: "Axes") -> None:
-    _lines(axes, solution, solution.t, dict(elements(name, solution.costate[name])), "C2")
+    values = solution.costate[name]
+    # One that moves the objective by less than rounding is zero, and its noise is not to fill the panel.
+    if 0 < abs(values).max() * abs(solution.trajectory[name]).max() < 1e-14 * abs(solution.objective):
+        values = np.zeros_like(values)
+    _lines(axes, solution, solution.t, dict(elements(name, values)), "C2")
     _level_if_flat(axes)
     axes.set_ylabel(f"costate of {name}" if len(name) < 5 else f"costate of\n{name}")
 
@@ -188,6 +205,25 @@ def _gains(solution: Solution, axes: "Axes") -> None:
     _lines(axes, solution, t, gains, "C4")
     _level_if_flat(axes)
     axes.set_ylabel("gain" if len(gains) > 1 else f"gain {next(iter(gains))}")
+
+
+def variables(solution: Solution) -> list[Panel]:
+    """Those that are arrays, such as a schedule; or all, if there is no path to show."""
+    shown = [
+        name for name, value in solution.variables.items() if np.size(value) > 1 or not solution.trajectory
+    ]
+    return [partial(_entries, name, np.atleast_1d(solution.variables[name])) for name in shown[:_MOST_BANDS]]
+
+
+def _entries(name: str, values: Array, axes: "Axes") -> None:
+    """Along its longest axis."""
+    lines = np.moveaxis(values, int(np.argmax(values.shape)), 0).reshape(max(values.shape), -1)
+    marker = "o" if len(lines) <= _MOST_MARKED else ""
+    axes.plot(
+        np.arange(len(lines)) + 1, lines[:, :MOST_LINES], drawstyle="steps-mid", marker=marker, markersize=3
+    )
+    whole_numbers(axes.xaxis)
+    axes.set(xlabel="entry", ylabel=name)
 
 
 def in_the_plane(solution: Solution) -> list[Panel]:
@@ -221,6 +257,7 @@ def _rows(name: str, places: Array, title: str, axes: "Axes") -> None:
 def _portrait(lines: Mapping[str, Array], title: str, axes: "Axes") -> None:
     _from_start_to_end(axes, *lines.values(), linewidth=1.5)
     axes.set(**dict(zip(("xlabel", "ylabel"), lines, strict=True)), title=title)
+    axes.locator_params(nbins=6)
 
 
 def _from_start_to_end(axes: "Axes", x: Array, y: Array, *, linewidth: float) -> None:

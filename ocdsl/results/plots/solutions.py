@@ -6,7 +6,7 @@ from ocdsl.results.plots.canvas import Group, Target, side_by_side
 from ocdsl.results.plots.finite import over_finite_states
 from ocdsl.results.plots.learning import learning_curves
 from ocdsl.results.plots.maps import over_real_states
-from ocdsl.results.plots.paths import costates, in_the_plane, over_time
+from ocdsl.results.plots.paths import costates, in_the_plane, over_time, variables
 from ocdsl.results.plots.scenes import scene_of
 from ocdsl.results.solution import Solution
 from ocdsl.results.text import measured
@@ -23,7 +23,7 @@ def plot(solution: Solution, path: Target) -> "Figure":
         return scene.made(title, path)
     strips = [Group(panels(solution), "time") for panels in (over_time, costates)]
     curves = learning_curves(solution)
-    maps = over_finite_states(solution) or over_real_states(solution)
+    maps = over_finite_states(solution) or over_real_states(solution) or variables(solution)
     if not maps and not curves and sum(group.columns for group in strips) <= 2:
         maps = in_the_plane(solution)
     return side_by_side(*strips, Group(maps), Group(curves)).made(title, path)

@@ -1,6 +1,7 @@
 """A sweep: each figure against a param, and the frontier that a weight traces."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -49,7 +50,7 @@ def _figure(lines: _Lines, param: str | None, name: str, axes: "Axes") -> None:
         bars = error if name == "objective" else None
         drawn.append(axes.errorbar(x, y, bars, marker="o", markersize=3, label=label))
         across += x
-    if 0 < 20 * min(across) < np.median(across) * 4 < max(across):
+    if min(across) > 0 and max(across) > max(20 * min(across), 4 * np.median(across)):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
@@ -74,7 +75,7 @@ def _frontier(lines: _Lines, weight: str, weighted: list[str], rest: list[str], 
             place = (paid[k] / values[k], y[k])
             axes.annotate(f"{values[k]:.3g}", place, (4, 4), textcoords="offset points", fontsize="small")
     across, up = (" + ".join(labels).replace("+ -", "- ") for labels in (weighted, rest))
-    across = across.removeprefix(f"{weight}*") if len(weighted) == 1 else across
-    across = across if across not in weighted and len(weighted) == 1 else f"({across}) / {weight}"
+    bare = re.fullmatch(rf"(-?\(?){re.escape(weight)}\*(.*)", across) if len(weighted) == 1 else None
+    across = bare[1] + bare[2] if bare else f"({across}) / {weight}"
     axes.set(xlabel=across[: 2 * _LONGEST], ylabel=up[: 2 * _LONGEST], title=f"frontier, by {weight}")
     axes.margins(0.1)
