@@ -255,10 +255,18 @@ class Problem:
             return run(client=client)
 
     def verify(
-        self, *, seed: int | None = None, budget: float = BUDGET, progress: Progress | None = None
+        self,
+        *methods: str,
+        seed: int | None = None,
+        budget: float = BUDGET,
+        progress: Progress | None = None,
+        **options: Any,
     ) -> Verification:
-        """Solve by every method that applies, in about `budget` seconds at most, and compare the answers."""
-        return verify(self.model, seed, budget, progress)
+        """Solve by these methods, or all that apply, within about `budget` seconds, and compare the answers.
+
+        Each option goes to the methods that have it.
+        """
+        return verify(self.model, methods, options, seed, budget, progress)
 
     def density(
         self,

@@ -127,6 +127,12 @@ def sweep(
 def verify(
     file: File,
     params: Params = None,
+    method: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only these; give it once for each.")
+    ] = None,
+    option: Options = None,
+    device: Device = None,
+    out: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Save as .json.")] = None,
     seed: Seed = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="The time that the methods share.")] = 60,
     as_json: AsJson = False,
@@ -137,11 +143,14 @@ def verify(
 
     with bad_input():
         problem = load(file, params)
-        check_destinations(None, None, report)
+        check_destinations(out, None, report, [".json"])
+        options = method_options(option, None if device == "cpu" else device)
         with progress_bar() as progress:
-            verification = problem.verify(seed=seed, budget=budget, progress=progress)
+            verification = problem.verify(
+                *method or (), seed=seed, budget=budget, progress=progress, **options
+            )
         show(verification, as_json)
-        write(verification, problem, None, None, report)
+        write(verification, problem, out, None, report)
     raise typer.Exit(0 if verification.agree else 1)
 
 

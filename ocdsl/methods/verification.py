@@ -1,12 +1,14 @@
 """Solving a problem by every method that applies, and judging whether the answers can all be right."""
 
 import itertools
+import json
 import math
 import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Real
+from os import PathLike
 from typing import Any, NamedTuple
 
 from ocdsl.derive.classify import problem_class
@@ -18,7 +20,7 @@ from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
 from ocdsl.model.model import Model
-from ocdsl.results.files import plain
+from ocdsl.results.files import destination, plain, write_atomically
 from ocdsl.results.report import Contents, Reported
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl.results.summary import Summary, Table
@@ -156,6 +158,11 @@ class Verification(Reported):
             [self.conclusion, *self.disagreements, *self.notes],
         )
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write `to_dict` as `.json`."""
+        text = json.dumps(self.to_dict(), allow_nan=False) + "\n"
+        write_atomically(destination(path, [".json"]), lambda file: file.write(text.encode()))
+
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl verify --json` prints."""
         keys = "agree confirmed conclusion disagreements notes problem_class seed"
@@ -242,20 +249,39 @@ def _cells(result: Result) -> tuple[str, ...]:
     return result.method, result.figure, objective, f"{solution.error:.2g}", seconds, simulated
 
 
-def verify(model: Model, seed: Any, budget: float, progress: Progress | None) -> Verification:
+def verify(
+    model: Model,
+    names: Sequence[str],
+    options: Mapping[str, Any],
+    seed: Any,
+    budget: float,
+    progress: Progress | None,
+) -> Verification:
     if isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0:
         raise ProblemError(f"the budget must be a number of seconds above 0, not {budget!r}")
     verdicts = {name: driver.verdict(model, method) for name, method in METHODS.items()}
     if "kl" in verdicts and verdicts["kl"].applies:  # `coordination` would only repeat it
         verdicts["coordination"] = driver.Verdict("coordination", "it is `kl` here", model.time.span)
+    if names:
+        chosen = [driver.choose(model, name)[0].name for name in names]
+        verdicts = {name: verdicts[name] for name in chosen}
     methods = {name: METHODS[name] for name, verdict in verdicts.items() if verdict.applies}
     if not methods:
         raise driver.no_method(model, verdicts.values())
     if seed is None and model.preference:
         seed = model.preference.options.get("seed")
     run = Run(driver.chosen_seed(seed, random=True), progress or Run().progress)
+    known = {name: {field.name for field in fields(method.options)} for name, method in methods.items()}
+    for option in options.keys() - set().union(*known.values()):
+        raise ProblemError(f"none of {', '.join(methods)} has the option '{option}'")
+    settings = {
+        name: driver.configured(
+            model, method, {k: v for k, v in options.items() if k in known[name]}, run.seed
+        )[0]
+        for name, method in methods.items()
+    }
     began = time.monotonic()
-    results = _attempts(model, methods, run, began + _SOLVING * budget)
+    results = _attempts(model, methods, settings, run, began + _SOLVING * budget)
     policies = {r.method: r.solution for r in results if r.solution and r.solution.feedback}
     for name, share in _shares(policies, began + budget):
         simulated = _simulated(model, methods[name], policies[name], _within(share, run, name))
@@ -264,16 +290,18 @@ def verify(model: Model, seed: Any, budget: float, progress: Progress | None) ->
     return Verification(problem_class(model), run.seed, results, skipped)
 
 
-def _attempts(model: Model, methods: Mapping[str, Method[Any]], run: Run, deadline: float) -> list[Result]:
+def _attempts(
+    model: Model, methods: Mapping[str, Method[Any]], settings: Mapping[str, Any], run: Run, deadline: float
+) -> list[Result]:
     """A method that ran out of time starts again if the others have left it clearly more."""
     results = {
-        name: _attempt(model, methods[name], _within(share, run, name))
+        name: _attempt(model, methods[name], settings[name], _within(share, run, name))
         for name, share in _shares(methods, deadline)
     }
     for name, result in results.items():
         left = deadline - time.monotonic()
         if result.outcome.status == "out of time" and left > 1.5 * result.seconds:
-            results[name] = _attempt(model, methods[name], _within(left, run, name))
+            results[name] = _attempt(model, methods[name], settings[name], _within(left, run, name))
     return list(results.values())
 
 
@@ -298,8 +326,7 @@ def _within(seconds: float, run: Run, name: str) -> Run:
     return replace(run, progress=progress)
 
 
-def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
-    settings, seed = driver.configured(model, method, {}, run.seed)
+def _attempt(model: Model, method: Method[Any], settings: Any, run: Run) -> Result:
     began = time.monotonic()
     outcome: Solution | SolveError
     try:
@@ -318,7 +345,7 @@ def _attempt(model: Model, method: Method[Any], run: Run) -> Result:
     except Exception as fault:  # the other methods' answers are still worth having
         outcome = SolveError("crashed", f"a fault in ocdsl, which `ocdsl solve` shows in full: {fault!r}")
     if isinstance(outcome, SolveError):
-        outcome.method, outcome.seed = method.name, seed
+        outcome.method, outcome.seed = method.name, run.seed
     figure = "optimum" if method.figure == "local optimum" and is_convex(model) else method.figure
     if figure == "optimum" and isinstance(outcome, Solution) and outcome.diagnostics.get("exact") is False:
         figure = "approximation"

@@ -1,5 +1,7 @@
 """Independent methods must agree on seeded random problems of each class."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -32,8 +34,8 @@ def diffusion(seed, drift, cost):
     """
 
 
-def confirmed_by(text, *methods):
-    verification = ocdsl.parse(text).verify(seed=1, budget=600)
+def confirmed_by(text, *methods, alone=True):
+    verification = ocdsl.parse(text).verify(*methods * alone, seed=1, budget=600)
     assert verification.confirmed, str(verification)
     assert all(verification[method].solution for method in methods), str(verification)
     assert all(verification[method].figure == "optimum" for method in methods)
@@ -49,4 +51,19 @@ def test_a_noisy_regulator():
 
 
 def test_a_nonlinear_path_integral_problem():
-    confirmed_by(diffusion(1, "a*sin(2*x)", "b*cos(x)^2"), "path_integral", "linear_bellman", "hjb")
+    confirmed_by(
+        diffusion(1, "a*sin(2*x)", "b*cos(x)^2"), "path_integral", "linear_bellman", "hjb", alone=False
+    )
+
+
+def test_chosen_methods_and_options(problems, tmp_path):
+    problem = ocdsl.load(problems / "dyna_maze.oc")
+    verification = problem.verify("value_iteration", "q_learning", runs=2, tol=1e-9, seed=1)
+    assert verification.confirmed
+    assert verification["value_iteration"].solution.error < 1e-9
+    verification.save(tmp_path / "both.json")
+    assert len(json.loads((tmp_path / "both.json").read_text())["results"]) == 2
+    with pytest.raises(ocdsl.ProblemError, match="has the option 'rns'"):
+        problem.verify(rns=2)
+    with pytest.raises(ocdsl.ProblemError, match="'hjb' does not apply"):
+        problem.verify("hjb")

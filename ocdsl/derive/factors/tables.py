@@ -79,8 +79,8 @@ def _as_crowds(parts: Integers, scales: Array, shapes: Array, count: int) -> Cou
     members, width = np.unique(parts), shapes.shape[1]
     if shapes.ndim != 3 or len(shapes) > 1 or len(members) < 3 or shapes[0][~np.eye(width, dtype=bool)].any():
         return None
-    prices = np.bincount(parts[:, 0] * count + parts[:, 1], scales, count**2).reshape(count, count)
-    prices = prices[np.ix_(members, members)][np.triu_indices(len(members), 1)]
+    paired = np.bincount(parts[:, 0] * count + parts[:, 1], scales, count**2).reshape(count, count)
+    prices = paired[np.ix_(members, members)][np.triu_indices(len(members), 1)].astype(float)
     if (prices != prices[0]).any():
         return None
     limit(count * width**2, "has sums with")
