@@ -22,7 +22,7 @@ from ocdsl.bundled import title
 
 DOCS = Path(__file__).parents[1] / "docs"
 LIMIT = 60  # seconds
-SCALE, COLOURS = 0.5, 64
+SCALE, COLOURS = 0.5, 128
 IN_README = "spring"  # it is kept at its full size
 FAMILIES = {
     "Deterministic problems": "direct pmp",

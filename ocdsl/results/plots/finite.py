@@ -38,7 +38,7 @@ def _numbers(solution: Solution, name: str) -> Array:
     if column.dtype.kind != "U":
         return column
     number = {label: k for k, label in enumerate(solution.labels[name], 1)}
-    return np.reshape([number.get(label, np.nan) for label in column.flat], column.shape)
+    return np.reshape([number.get(str(label), np.nan) for label in column.flat], column.shape)
 
 
 class _Cut:
@@ -138,7 +138,13 @@ class _Cut:
     def laws(self, name: str, axes: "Axes") -> None:
         (state,) = self.states
         chances = self.solution.table[name][self.first]
-        heat(axes, self.columns[state][self.first], np.arange(chances.shape[1]) + 1.0, chances, name)
+        heat(
+            axes,
+            self.columns[state][self.first],
+            np.arange(1, chances.shape[1] + 1, dtype=float),
+            chances,
+            name,
+        )
         self._name(axes.xaxis, state)
         _name_outcomes(axes.yaxis, self.solution)
         axes.set_title(f"t = {self.solution.t[0]:g}" if "(time)" in self.columns else "")

@@ -42,7 +42,7 @@ class _Cut:
         self.labels, self.paths = list(paths), np.array(list(paths.values()))
         self.owners = [(x, k) for x in solution.states for k in range(solution.trajectory[x][0].size)]
         self.shown = [k for k, (name, _) in enumerate(self.owners) if is_a(solution, name, "real")][:2]
-        self.axes = [np.linspace(*self._window(k), _POINTS) for k in self.shown]
+        self.axes = [np.linspace(low, high, _POINTS) for low, high in map(self._window, self.shown)]
         t = solution.t
         if len(self.shown) == 2 or (grid and len(grid.times) == 1) or solution.origin.get("endless"):
             self.times = t[:1]
@@ -61,7 +61,7 @@ class _Cut:
             box = np.array([self.grid.lower[k], self.grid.upper[k]])
         domain = solution.origin.get("sets", {}).get(name, {}).get("domain")
         if domain is not None and np.isfinite(asked := domain.reshape(2, -1)[:, entry]).all():
-            return np.clip(asked, *box)
+            return np.asarray(np.clip(asked, *box))
         sd = solution.sd[name].reshape(len(solution.t), -1)[:, entry] if name in solution.sd else 0
         low, high = usual_range(np.append(self.paths[k] - 2 * sd, self.paths[k] + 2 * sd))
         room = 0.4 * (high - low) if high > low else np.ptp(box) if self.grid else 1

@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
 
 from ocdsl.derive.structure import Unfit
 from ocdsl.derive.symbolic import derive
@@ -31,8 +33,6 @@ _NO_MODEL = "The saved solution does not hold this problem's data. To derive it,
 
 
 def page(contents: Contents, given: Model | None) -> str:
-    from pygments.formatters import HtmlFormatter
-
     kept = contents.origin
     model = given or (kept.model if isinstance(kept, Origin) else _rebuilt(kept))
     # How it was computed is the result's to say, even when the problem is given.
@@ -51,6 +51,7 @@ def page(contents: Contents, given: Model | None) -> str:
     }
     shown = {name: body for name, body in sections.items() if body}
     style = files(__package__).joinpath("style.css").read_text("utf-8")
+    colours = HtmlFormatter(nobackground=True).get_style_defs("pre")  # type: ignore[no-untyped-call]
     title = escape(origin.get("name", "ocdsl"))
     return "\n".join(
         [
@@ -58,7 +59,7 @@ def page(contents: Contents, given: Model | None) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{title}</title>",
-            f"<style>\n{style}{chr(10).join(HtmlFormatter().get_token_style_defs('pre'))}\n</style>",
+            f"<style>\n{style}{colours}\n</style>",
             f"</head>\n<body>\n<h1>{title}</h1>",
             "<nav>" + " ".join(f'<a href="#{name}">{name}</a>' for name in shown) + "</nav>",
             *(f'<section id="{name}">\n<h2>{name}</h2>\n{body}\n</section>' for name, body in shown.items()),
@@ -98,9 +99,6 @@ def _picture(result: Any) -> str:
 
 
 def _problem(origin: Mapping[str, Any], model: Model | None) -> str:
-    from pygments import highlight
-    from pygments.formatters import HtmlFormatter
-
     text = origin["text"]
     cut = "<p>The rest of the file is left out.</p>" if len(text) > _MOST_CHARACTERS else ""
     source = f"<pre>{highlight(text[:_MOST_CHARACTERS], OcLexer(), HtmlFormatter(nowrap=True))}</pre>{cut}"
