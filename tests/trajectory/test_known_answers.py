@@ -17,6 +17,11 @@ EXACT = {
         FREE + "state x = 0; control u; x' = T*u; require final(x) == 1; minimize T + integral(u^2/2)",
         4 / 3 * 1.5**0.25,
     ),
+    "comparisons inside at and final": (
+        "time t in [0, 2]; state x[2] = 0; control u[2]; x' = u; "
+        "require at(1, x >= 0.5), final(x[1] == 0 and x[2] <= 1); minimize integral(u@u)",
+        0.75,
+    ),
     "least time": (FREE + CART + "require final(x) == 1, final(v) == 0; minimize T", 2),
     "least time, far": (FREE + CART + "require final(x) == 1e6, final(v) == 0; minimize T", 2000),
     "least time, near": (FREE + CART + "require final(x) == 1e-6, final(v) == 0; minimize T", 2e-3),

@@ -7,9 +7,9 @@ from ocdsl.model.build.context import Extent, Mistake, Scope, shape_words
 from ocdsl.model.build.dynamics import Equations
 from ocdsl.model.build.laws import read_law
 from ocdsl.model.build.operators import is_test, truth
-from ocdsl.model.expr import Expr, postorder
-from ocdsl.model.functionals import bare, functionals
-from ocdsl.model.graph import ONE, apply, combine, get, indices, reduce, where
+from ocdsl.model.expr import CONDITIONS, Expr, postorder
+from ocdsl.model.functionals import INSTANTS, bare, functionals
+from ocdsl.model.graph import ONE, apply, combine, get, indices, rebuild, reduce, substitute, where
 from ocdsl.model.model import Constraint, Objective, Observation, Stop, Term
 from ocdsl_grammar import tree, unparse
 
@@ -32,6 +32,8 @@ class Goals:
         )
         parts = [reduce("all", f.over, where(f.guard, reduce_all("all", f.item), ONE)) for f in families]
         condition = combine("and", [ONE, *parts])
+        instants = (f for f in functionals(condition) if f.op in INSTANTS and f.args[-1].op in CONDITIONS)
+        condition = substitute(condition, {f: _compared_outside(f) for f in instants})
         context.forbid(
             condition, statement, "a constraint cannot hold {}", "leave out '{}'", *context.along_path
         )
@@ -128,3 +130,14 @@ def _is_look_up(value: Expr) -> bool:
     """Such as `wall[row, col]`, in a table of zeros and ones."""
     value = value.args[1] if value.op == "where" else value
     return value.op == "get" and value.args[0].constant
+
+
+def _compared_outside(instant: Expr) -> Expr:
+    """`at(1, x >= 0)` as `at(1, x) >= 0`, which is the form that methods take apart."""
+    done: dict[Expr, Expr] = {}
+    for e in postorder(instant.args[-1], children=lambda e: e.args if e.op in CONDITIONS else ()):
+        if e.op in CONDITIONS:
+            done[e] = rebuild(e, [done[arg] for arg in e.args])
+        else:
+            done[e] = e if e.constant else apply(instant.op, *instant.args[:-1], e)
+    return done[instant.args[-1]]
