@@ -143,7 +143,9 @@ def test_a_target_that_the_controller_drops_still_counts(cases):
 
 
 def test_the_acrobot_swings_up_and_balances():
-    solution = ocdsl.load(PROBLEMS / "acrobot.oc").solve(seed=2, threads=1, iterations=10)
+    solution = ocdsl.load(PROBLEMS / "acrobot.oc").solve(
+        seed=2, threads=1, iterations=10, steps=400, tol=0.05
+    )
     figures = solution.diagnostics
     # A run that falls, or never gets up, costs some hundreds.
     assert solution.objective - 0.05 < figures["policy_cost"] < solution.objective + 1
