@@ -148,3 +148,18 @@ def test_shared_afterstates_change_nothing(horizon, objective, monkeypatch):
     assert shared.table["(value)"] == pytest.approx(plain.table["(value)"], rel=2e-6)
     assert shared.terms == pytest.approx(plain.terms, rel=2e-6)
     assert shared.diagnostics.get("transitions", 0) < plain.diagnostics.get("transitions", 1)
+
+
+def test_a_count_with_no_upper_end_is_listed():
+    text = """
+        time t in 0..30
+        state q in 0..TOP = 0
+        control fast in 0..1
+        noise comes ~ bernoulli(0.4), goes ~ bernoulli(0.3 + 0.4*fast)
+        next(q) = clip(q + comes - goes, 0, TOP)
+        maximize -total(q + 2*fast) - final(q^2)
+    """
+    listed, tabled = (ocdsl.parse(text.replace("TOP", top)).solve() for top in ("inf", "60"))
+    assert (listed.method, listed.objective) == ("dp", pytest.approx(tabled.objective, rel=1e-12))
+    assert listed.value(9, range(10)) == pytest.approx(tabled.value(9, range(10)))
+    assert np.isnan(listed.value(9, 10))

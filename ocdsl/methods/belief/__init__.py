@@ -1,4 +1,4 @@
-"""`dp` on a problem with unknowns. Its beliefs are listed if they can be, and else put on a grid."""
+"""`dp` with unknowns, or with unbounded counts. What can be reached is listed, or else put on a grid."""
 
 from ocdsl.derive.belief import believing, countable
 from ocdsl.derive.structure import Feature, Unfit

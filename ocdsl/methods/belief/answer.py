@@ -15,7 +15,7 @@ _SHOWN_STEPS = 100  # of a path with no end
 _FOLLOWED, _LEAST_FOLLOWED = 10**6, 1000  # states over all the steps; and in one of them
 
 
-def solution(stepper: Stepper, plan: Plan, tol: float, *, strict: bool, merged: int) -> Solution:
+def solution(stepper: Stepper, plan: Plan, tol: float, figures: dict[str, int], *, strict: bool) -> Solution:
     model, parts = stepper.model, stepper.stage
     assert model.objective is not None
     starts, chances = stepper.starts()
@@ -41,11 +41,9 @@ def solution(stepper: Stepper, plan: Plan, tol: float, *, strict: bool, merged: 
     notes = ["The start is random, so the control at the start is its mean over the starts."] * (not alike)
     if path.thinned:
         notes.append(
-            f"The path{' and the terms come' if len(terms) > 1 else ' comes'} from a sample of the beliefs."
+            f"The path{' and the terms come' if len(terms) > 1 else ' comes'} from a sample of the states."
         )
-    figures = {"beliefs": plan.beliefs, "merged_arms": merged} | (
-        {"steps": plan.steps} if model.endless else {}
-    )
+    figures = figures | ({"steps": plan.steps} if model.endless else {})
     ties = {"ties": [parts.controls.shown(control) for control in plan.ties]} if len(plan.ties) > 1 else {}
     found = Solution(
         objective=plan.objective + fixed.sum(),

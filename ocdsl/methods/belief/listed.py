@@ -34,7 +34,7 @@ _FEW = 20_000  # beliefs; so few are listed one by one, which gives a table of t
 def solver(model: Model) -> tuple[Stepper, Swaps, Bandit | Reachable]:
     belief, model = believing(model), without_sunk(model)[0]
     stepper = Stepper(belief.model, belief.premises)
-    apart = belief.held.keys() == {u.symbol for u in model.unknowns}
+    apart = bool(model.unknowns) and belief.held.keys() == {u.symbol for u in model.unknowns}
     alike = exchanges(model, stepper.controls) if apart else []
     swaps = _swaps(belief, alike, len(stepper.controls))
     if arms := _arms(model, belief, stepper, swaps):
@@ -47,7 +47,9 @@ def solver(model: Model) -> tuple[Stepper, Swaps, Bandit | Reachable]:
 def solve(model: Model, options: DpOptions, run: Run) -> Solution:
     (stepper, swaps, found), tol = solver(model), options.tol or _USUAL_TOL
     plan = found(tol, options.tol is not None, run.progress)
-    return solution(stepper, plan, tol, strict=options.tol is not None, merged=len(swaps.columns))
+    counted = {"beliefs": plan.beliefs, "merged_arms": len(swaps.columns)}
+    figures = counted if model.unknowns else {"states": plan.beliefs}
+    return solution(stepper, plan, tol, figures, strict=options.tol is not None)
 
 
 def _columns(belief: Belief) -> dict[Expr, Integers]:

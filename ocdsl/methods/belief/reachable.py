@@ -110,7 +110,7 @@ class Reachable:
             expected += last * float(((np.arange(done, steps) / done) ** growth).sum())
         if entries > _MOST_ENTRIES or expected > 4 * _MOST_ENTRIES:
             reason = (
-                f"step {done} of {steps:g} has {len(layers[-1].states):,} beliefs already, "
+                f"step {done} of {steps:g} has {len(layers[-1].states):,} states and beliefs already, "
                 f"and all would need about {expected / 4e7:.3g} GB"
             )
             raise Unfit(self._stepper.model.time.span, reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -36,7 +37,10 @@ def on_grid(model: Model) -> bool:
 
 def _backwards(model: Model) -> Any:
     """The module that does the induction."""
-    name = "belief" if model.unknowns else "discrete.gridded" if on_grid(model) else "discrete.induction"
+    # A count with no upper end has no table, but what it reaches can be listed, as beliefs are.
+    ends = [model.value(end) for s in model.states if s.set.integer for end in (s.set.lower, s.set.upper)]
+    listed = model.unknowns or (not on_grid(model) and any(math.isinf(abs(end).max()) for end in ends))
+    name = "belief" if listed else "discrete.gridded" if on_grid(model) else "discrete.induction"
     return import_module(f"ocdsl.methods.{name}")
 
 
