@@ -86,7 +86,7 @@ def arrays(problem):
 
 
 def by_quantecon(rewards, moves, states, actions, exact):
-    """Modified policy iteration; its other two methods are far slower here. Values are within epsilon/2."""
+    """Modified policy iteration, at two depths. Values are within epsilon/2."""
     program, room = quantecon.markov.DiscreteDP(rewards, moves, GAMMA, states, actions), TOL * exact.max()
     program.solve("mpi", max_iter=1)
     runs, most = [], 10**5
