@@ -324,16 +324,16 @@ class _Simulation:
             greatest=finite.max(axis=0),
             costs=costs,
             cost=float(total.mean()),
-            error=_standard_error(total),
+            error=standard_error(total),
             terms={label: float(share.mean()) for label, share in terms.items()},
-            term_errors={label: _standard_error(share) for label, share in terms.items()},
+            term_errors={label: standard_error(share) for label, share in terms.items()},
             violation_fraction=float(1 - kept.mean()),
             running_fraction=float(running.mean()),
             roughness=float(roughness),
         )
 
 
-def _standard_error(values: Array) -> float:
+def standard_error(values: Array) -> float:
     return float(values.std() / math.sqrt(max(1, len(values) - 1)))
 
 

@@ -1,7 +1,6 @@
 """Solving a problem by every method that applies, and judging whether the answers can all be right."""
 
 import itertools
-import json
 import math
 import time
 import warnings
@@ -20,7 +19,7 @@ from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
 from ocdsl.model.model import Model
-from ocdsl.results.files import destination, plain, write_atomically
+from ocdsl.results.files import destination, plain, write_atomically, write_json
 from ocdsl.results.report import Contents, Reported
 from ocdsl.results.solution import Solution, SolveError
 from ocdsl.results.summary import Summary, Table
@@ -160,8 +159,7 @@ class Verification(Reported):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write `to_dict` as `.json`."""
-        text = json.dumps(self.to_dict(), allow_nan=False) + "\n"
-        write_atomically(destination(path, [".json"]), lambda file: file.write(text.encode()))
+        write_atomically(destination(path, [".json"]), lambda file: write_json(self.to_dict(), file))
 
     def to_dict(self) -> dict[str, Any]:
         """What `ocdsl verify --json` prints."""

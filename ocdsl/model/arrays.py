@@ -180,3 +180,8 @@ def _gram_schmidt(columns: _Columns, rights: _Columns) -> _Columns:
             x.insert(0, share[k, j] - dot([share[k, m] for m in range(k + 1, order)], x))
         solutions.append(x)
     return solutions
+
+
+def sum_of_products(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+    """Of two lists of scalars."""
+    return apply("add", ZERO, *(x * y for x, y in zip(a, b, strict=True)))

@@ -67,7 +67,7 @@ class Evaluator:
             if e not in self._expansions:
                 self._expansions[e] = expanded(e)
             return (self._expansions[e],)
-        return e.args[0].args if _is_contraction(e) else e.args
+        return e.args[0].args if is_contraction(e) else e.args
 
     def _along(self, e: Expr, axes: Sequence[Expr]) -> Array:
         """The value of `e` with one axis for each of these indices, which are in order of age."""
@@ -81,7 +81,7 @@ class Evaluator:
             result: Array = functools.reduce(np.add, args) if e.op == "add" else UFUNCS[e.op](*args)
             return result
         if e.op in REDUCTIONS:
-            return self._contract(e) if _is_contraction(e) else self._reduce(e)
+            return self._contract(e) if is_contraction(e) else self._reduce(e)
         if e.op in _LEAVES:
             return _LEAVES[e.op](e.data)[None]
         if e.op == "get":
@@ -145,7 +145,7 @@ _LEAVES: dict[str, Callable[[Any], Array]] = {
 }
 
 
-def _is_contraction(e: Expr) -> bool:
+def is_contraction(e: Expr) -> bool:
     return e.op == "sum" and e.args[0].op == "mul"
 
 

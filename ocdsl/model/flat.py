@@ -67,3 +67,8 @@ class Jacobian:
 def _slices(exprs: Sequence[Expr]) -> list[slice]:
     ends = itertools.accumulate(e.size for e in exprs)
     return [slice(end - e.size, end) for e, end in zip(exprs, ends, strict=True)]
+
+
+def by_name(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
+    """`unflatten`, under the symbols' names."""
+    return {symbol.name: part for symbol, part in unflatten(symbols, flat).items()}

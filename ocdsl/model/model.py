@@ -47,6 +47,9 @@ class Set:
         return not self.integer and self.members is None
 
 
+SEPARATE_LAWS, REAL_LAWS = ("choice", "bernoulli", "binomial", "poisson"), ("normal", "uniform", "beta")
+
+
 @dataclass(frozen=True)
 class Distribution:
     """Each argument has the quantity's shape; those of `choice` have a further axis, one entry an outcome.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -13,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from ocdsl.model.expr import Array
-from ocdsl.results.files import destination, plain, write_atomically
+from ocdsl.results.files import destination, plain, write_atomically, write_json
 from ocdsl.results.report import Reported
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ class Density(Reported):
         write_atomically(target, writers[target.suffix.lower()])
 
     def _write_json(self, file: IO[bytes]) -> None:
-        file.write(json.dumps(self.to_dict(), allow_nan=False).encode() + b"\n")
+        write_json(self.to_dict(), file)
 
     def _write_npz(self, file: IO[bytes]) -> None:
         arrays = {key: value for key, value in vars(self).items() if key != "axes" and value is not None}

@@ -109,7 +109,11 @@ def write_together(writers: Mapping[Path, Writer]) -> None:
 
 
 def _write_json(solution: Solution, file: IO[bytes]) -> None:
-    file.write(json.dumps(summary(solution), allow_nan=False).encode() + b"\n")
+    write_json(summary(solution), file)
+
+
+def write_json(content: Mapping[str, Any], file: IO[bytes]) -> None:
+    file.write(json.dumps(content, allow_nan=False).encode() + b"\n")
 
 
 def _write_csv(solution: Solution, file: IO[bytes]) -> None:

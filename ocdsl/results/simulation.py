@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from ocdsl.model.expr import Array
-from ocdsl.results.files import destination, elements, plain, write_atomically, write_table
+from ocdsl.results.files import destination, elements, plain, write_atomically, write_json, write_table
 from ocdsl.results.report import Reported
 
 if TYPE_CHECKING:
@@ -101,7 +100,7 @@ class Simulation(Reported):
         write_atomically(target, writers[target.suffix.lower()])
 
     def _write_json(self, file: IO[bytes]) -> None:
-        file.write(json.dumps(self.to_dict(), allow_nan=False).encode() + b"\n")
+        write_json(self.to_dict(), file)
 
     def _write_csv(self, file: IO[bytes]) -> None:
         columns = [("t", self.t)]

@@ -1,6 +1,5 @@
 """The answers for several values of some params, as a table."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -134,7 +133,7 @@ class Sweep(Reported):
         return own._replace(origin=first.origin, seed=first.seed) if first else own
 
     def _write_json(self, file: IO[bytes]) -> None:
-        file.write(json.dumps(self.to_dict(), allow_nan=False).encode() + b"\n")
+        files.write_json(self.to_dict(), file)
 
     def _write_csv(self, file: IO[bytes]) -> None:
         columns = self.columns()

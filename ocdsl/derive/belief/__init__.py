@@ -3,11 +3,11 @@
 from functools import lru_cache
 
 from ocdsl.derive.belief import counts, gaussian, hypotheses, odds
-from ocdsl.derive.belief.evidence import SEPARATE, countable
+from ocdsl.derive.belief.evidence import countable
 from ocdsl.derive.belief.rewriting import Belief, mentions
 from ocdsl.derive.structure import Feature, Unfit, admit
 from ocdsl.model.expr import Expr
-from ocdsl.model.model import Model
+from ocdsl.model.model import SEPARATE_LAWS, Model
 
 __all__ = ["Belief", "believing", "countable", "informed"]
 
@@ -53,6 +53,6 @@ def _refuse_other_places(model: Model) -> None:
         if model.stop and mentions(own, model.stop.condition):
             raise Unfit(model.stop.span, f"the stop depends on the unknown '{name}'; let a state record it")
         for constraint in model.constraints:
-            exact = countable(model) and unknown.law.name in SEPARATE and not constraint.once
+            exact = countable(model) and unknown.law.name in SEPARATE_LAWS and not constraint.once
             if mentions(own, constraint.condition) and not exact:
                 raise Unfit(constraint.span, f"this constraint depends on the unknown '{name}'")

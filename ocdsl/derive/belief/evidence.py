@@ -17,10 +17,9 @@ from ocdsl.model.arrays import broadcast, entries, inner, matmul, reduce_all, ro
 from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.expr import Expr
 from ocdsl.model.graph import ONE, ZERO, apply, between, combine, const, stack, substitute, where
-from ocdsl.model.model import Distribution, Model, Random, State
+from ocdsl.model.model import SEPARATE_LAWS, Distribution, Model, Random, State
 from ocdsl_grammar.diagnostics import Span
 
-SEPARATE = ("choice", "bernoulli", "binomial", "poisson")  # the laws that take separate values
 _MOST_HIDDEN, _MOST_WATCHED = 4096, 16  # outcomes that are summed over; elements with Gaussian noise
 _ONE_TO_ONE = ("add", "neg", "mul", "div", "exp", "log", "sqrt", "tanh", "atan", "sinh")
 
@@ -56,7 +55,7 @@ def countable(model: Model) -> bool:
     return (
         model.time.discrete
         and not any(control.set.real for control in model.controls)
-        and all(law.name in SEPARATE for law in laws if isinstance(law, Distribution))
+        and all(law.name in SEPARATE_LAWS for law in laws if isinstance(law, Distribution))
         and all(unknown.law.name != "normal" for unknown in model.unknowns)
     )
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from ocdsl.methods.belief.plan import Plan
 from ocdsl.methods.belief.stepper import Stepper
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import flatten, size, unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name, flatten, size
 from ocdsl.results.beliefs import keys
 from ocdsl.results.solution import Solution, SolveError
 
@@ -49,9 +49,9 @@ def solution(stepper: Stepper, plan: Plan, tol: float, figures: dict[str, int], 
         objective=plan.objective + fixed.sum(),
         error=plan.error,
         t=stepper.first + np.arange(len(shown), dtype=float),
-        trajectory=_named([*model.x, *model.u], shown),
-        sd=_named(model.x, path.spreads[: len(shown)]),
-        control=parts.controls.named(first) if alike else _named(model.u, first),
+        trajectory=by_name([*model.x, *model.u], shown),
+        sd=by_name(model.x, path.spreads[: len(shown)]),
+        control=parts.controls.named(first) if alike else by_name(model.u, first),
         control_error={u.name: np.zeros(u.shape) for u in model.u},
         terms=terms,
         table=plan.table,
@@ -114,7 +114,3 @@ class _Path:
         self.means = np.array(means)
         variances = np.array(squares) - self.means[:, : rested.shape[1]] ** 2
         self.spreads = np.sqrt(np.where(variances > 1e-13 * np.array(squares), variances, 0))
-
-
-def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-    return {name.name: values for name, values in unflatten(symbols, flat).items()}

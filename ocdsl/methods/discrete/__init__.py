@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ocdsl.methods.method import Method, Run, option
-from ocdsl.model.model import Distribution, Model
+from ocdsl.model.model import REAL_LAWS, Distribution, Model
 
 if TYPE_CHECKING:
     from ocdsl.results.solution import Solution
@@ -31,7 +31,7 @@ def on_grid(model: Model) -> bool:
     laws = [*(noise.law for noise in model.noises), *(state.start for state in model.states)]
     return model.time.discrete and (
         any(quantity.set.real for quantity in (*model.states, *model.controls))
-        or any(isinstance(law, Distribution) and law.name in ("normal", "uniform", "beta") for law in laws)
+        or any(isinstance(law, Distribution) and law.name in REAL_LAWS for law in laws)
     )
 
 

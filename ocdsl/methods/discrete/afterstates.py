@@ -36,8 +36,11 @@ def halves(stage: Stage) -> Halves | None:
         *(test for test in stage.acts if test.mentions("noise")),
         *(part for term in terms for part in (term.running, term.average)),
     ]
-    keys = [gathered(e.free, e) for e in dict.fromkeys(_frontier(seen)) if not (e.free and e.shape)]
-    if sum(key.size for key in keys) > _MOST_KEYS or any(e.free and e.shape for e in _frontier(seen)):
+    frontier = list(_frontier(seen))
+    if any(e.free and e.shape for e in frontier):
+        return None
+    keys = [gathered(e.free, e) for e in frontier]
+    if sum(key.size for key in keys) > _MOST_KEYS:
         return None
     allowed = combine("and", [ONE, *(test for test in stage.acts if not test.mentions("noise"))])
     going = where(allowed, apply("add", ZERO, *(part[0] for pair in parts for part in pair)), INF)

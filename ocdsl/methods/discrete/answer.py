@@ -13,7 +13,7 @@ from ocdsl.methods.discrete.stage import Stage
 from ocdsl.methods.discrete.tabulation import Tabulator
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import flatten, size, unflatten
+from ocdsl.model.flat import by_name, flatten, size
 from ocdsl.model.graph import NAN, ZERO, apply, indices, tabulate, where
 from ocdsl.results.formulas import Formula, as_params
 from ocdsl.results.solution import Solution, SolveError
@@ -56,7 +56,7 @@ def solution(tabulator: Tabulator, plan: Plan) -> Solution:
     terms = terms if len(terms) > 1 else objective + constants
     control = _controls(stage, plan.controls[0, states])
     alike = bool((control == control[0]).all() or len(states) == 1)
-    start = stage.controls.named(control[0]) if alike else _named(model.u, path.means[0, size(model.x) :])
+    start = stage.controls.named(control[0]) if alike else by_name(model.u, path.means[0, size(model.x) :])
     labelled: dict[str, float] = {}
     for term, value in zip(model.objective.terms, terms, strict=True):
         labelled[term.label] = labelled.get(term.label, 0) + float(value)
@@ -64,8 +64,8 @@ def solution(tabulator: Tabulator, plan: Plan) -> Solution:
         objective=objective + constants.sum(),
         error=plan.error,
         t=np.arange(len(path.means), dtype=float) + first,
-        trajectory=_named([*model.x, *model.u], path.means),
-        sd=_named(model.x, path.spreads) if path.spreads.any() else {},
+        trajectory=by_name([*model.x, *model.u], path.means),
+        sd=by_name(model.x, path.spreads) if path.spreads.any() else {},
         control=start,
         control_error={u.name: np.zeros(u.shape) for u in model.u},
         terms=labelled,
@@ -163,10 +163,6 @@ def _gathered(states: Integers, chances: Array) -> tuple[Integers, Array]:
 
 def _controls(stage: Stage, numbers: Integers) -> Array:
     return np.where(numbers[:, None] >= 0, stage.controls.values(numbers.clip(0)), np.nan)
-
-
-def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-    return {name.name: values for name, values in unflatten(symbols, flat).items()}
 
 
 def _table(stage: Stage, plan: Plan) -> dict[str, Array]:

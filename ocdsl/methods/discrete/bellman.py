@@ -1,4 +1,4 @@
-"""The two steps of every iteration: backing values up, and solving for those of one policy."""
+"""Backing values up: all at once, or in place."""
 
 import numpy as np
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.discrete.space import digits, looked_up
 from ocdsl.methods.sampling.laws import log_density
 from ocdsl.model.arrays import row
 from ocdsl.model.expr import Expr
 from ocdsl.model.graph import ONE, ZERO, apply, combine, index, opened, stack, tabulate, where
-from ocdsl.model.model import Distribution
+from ocdsl.model.model import SEPARATE_LAWS, Distribution
 
 _MOST_ELEMENTS = 62
 _SPREADS = 9  # a Poisson count is cut off this many standard deviations up, and some more: 1e-17 is lost
@@ -22,13 +24,13 @@ class Outcomes:
         self._elements: dict[Expr, list[Distribution]] = {}
         self.counts: list[int] = []
         for name, law in laws.items():
-            if law.name not in ("choice", "bernoulli", "binomial", "poisson"):
+            if law.name not in SEPARATE_LAWS:
                 raise Unfit(law.span, f"'{name.name}' takes real values")
             if name.size > _MOST_ELEMENTS:
                 raise Unfit(law.span, f"the {name.size} elements of '{name.name}' have too many outcomes")
             self._elements[name] = [
                 Distribution(law.name, tuple(row(a, *(i + 1 for i in at)) for a in law.arguments), law.span)
-                for at in _positions(name.shape)
+                for at in np.ndindex(name.shape)
             ]
             self.counts += [_count(element, greatest) for element in self._elements[name]]
         self.size = math.prod(self.counts)
@@ -48,10 +50,6 @@ def joint(chances: Sequence[Expr]) -> Expr:
     return combine(
         "mul", [ONE, *(where(apply("le", -1e-12, c), apply("max", c, ZERO), math.nan) for c in chances)]
     )
-
-
-def _positions(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    return [(i, *rest) for i in range(shape[0]) for rest in _positions(shape[1:])] if shape else [()]
 
 
 def _count(law: Distribution, greatest: Callable[[Expr], float]) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ocdsl.derive.structure import Unfit
 from ocdsl.model.arrays import entries, reduce_all, row
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import flatten, unflatten
+from ocdsl.model.flat import by_name, flatten, unflatten
 from ocdsl.model.graph import ONE, ZERO, apply, combine, get, index, reduce, stack, symbol, where
 from ocdsl.model.model import Model, Quantity
 
@@ -112,7 +112,7 @@ class Space:
 
     def named(self, flat: Array) -> dict[str, Array]:
         """By name, with labels in place of an enum's numbers."""
-        found = {name.name: values for name, values in unflatten(self.symbols, flat).items()}
+        found = by_name(self.symbols, flat)
         for q in (q for q in self.quantities if q.set.labels):
             found[q.name] = np.array(["", *q.set.labels])[np.nan_to_num(found[q.name]).astype(int)]
         return found

@@ -24,7 +24,7 @@ from ocdsl.methods.grid.simulated import path_errors, reconciled_terms
 from ocdsl.methods.method import Run, option
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import COMPARISONS, Array, Expr, postorder
-from ocdsl.model.flat import size, unflatten
+from ocdsl.model.flat import by_name, size, unflatten
 from ocdsl.model.functionals import discounted
 from ocdsl.model.graph import ZERO
 from ocdsl.model.model import Distribution, Model
@@ -273,9 +273,6 @@ class _Refinement:
     def _solution(self, levels: list[_Level], runs: Runs, rough: Runs, error: float, edge: float) -> Solution:
         model, fine = self.model, levels[-1]
 
-        def named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-            return {symbol.name: part for symbol, part in unflatten(symbols, flat).items()}
-
         terms, terms_error = reconciled_terms(runs, rough, fine.objective, error)
         what = "The path comes" if len(terms) < 2 else "The terms and the path come"
         how = f"{self.runs:,} simulated runs" if self.runs > 1 else "a simulated run"
@@ -283,10 +280,10 @@ class _Refinement:
             objective=fine.objective,
             error=error,
             t=runs.t,
-            trajectory=named(model.x, runs.x) | named(model.u, runs.u),
-            sd=named(model.x, runs.x_sd),
-            control=named(model.u, fine.control),
-            control_error=named(model.u, 2 * abs(fine.control - levels[-2].control)),
+            trajectory=by_name(model.x, runs.x) | by_name(model.u, runs.u),
+            sd=by_name(model.x, runs.x_sd),
+            control=by_name(model.u, fine.control),
+            control_error=by_name(model.u, 2 * abs(fine.control - levels[-2].control)),
             terms=terms,
             diagnostics={
                 "points": list(fine.lattice.counts),
@@ -297,7 +294,7 @@ class _Refinement:
                 "policy_cost": runs.cost,
                 "policy_cost_error": math.hypot(runs.error, runs.cost - rough.cost),
                 "terms_error": terms_error,
-                "trajectory_error": named([*model.x, *model.u], path_errors(runs, rough)),
+                "trajectory_error": by_name([*model.x, *model.u], path_errors(runs, rough)),
                 "violation_fraction": runs.violation_fraction,
             },
             notes=(f"{what} from {how} of the policy.",),

@@ -1,6 +1,5 @@
 """What a solve finds, and the Solution made of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,8 +8,8 @@ from ocdsl.methods.riccati.backward import Policy
 from ocdsl.methods.riccati.forward import Path
 from ocdsl.methods.riccati.stage import Breakdown, certainty_equivalent
 from ocdsl.methods.riccati.system import System
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name
 from ocdsl.results.policies import AffineFeedback, QuadraticValue
 from ocdsl.results.solution import Solution
 
@@ -53,12 +52,12 @@ class Answer:
             objective=self.optimum + constant,
             error=self.error + ROUNDING * abs(constant),
             t=path.t,
-            trajectory=_named(y, mean),
-            control=_named(model.u, mean[0, n:]),
-            control_error=_named(model.u, self._control_error()),
+            trajectory=by_name(y, mean),
+            control=by_name(model.u, mean[0, n:]),
+            control_error=by_name(model.u, self._control_error()),
             terms=self._labelled_terms(),
-            sd=_named(y, np.delete(path.variance, n, axis=1) ** 0.5) if system.random else {},
-            costate=_named(model.x, costate * np.exp(-system.rate * (path.t - system.start))[:, None]),
+            sd=by_name(y, np.delete(path.variance, n, axis=1) ** 0.5) if system.random else {},
+            costate=by_name(model.x, costate * np.exp(-system.rate * (path.t - system.start))[:, None]),
             diagnostics=diagnostics | ({} if self.poles is None else {"poles": self.poles}),
             notes=self.notes,
             feedback=feedback,
@@ -88,10 +87,6 @@ class Answer:
             for term, cost in zip(objective.terms, self.terms + self.system.constants, strict=True):
                 labelled[term.label] = labelled.get(term.label, 0) + float(cost)
         return labelled
-
-
-def _named(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
-    return {symbol.name: value for symbol, value in unflatten(symbols, flat).items()}
 
 
 def expected(system: System, value: Array) -> float:

@@ -8,8 +8,8 @@ from ocdsl.derive.structure import Feature, features
 from ocdsl.methods.sampling.diffusion import Diffusion
 from ocdsl.methods.sampling.samplers import starts
 from ocdsl.methods.sampling.search import Search
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import size, unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name, size
 from ocdsl.results.solution import Solution
 
 _FAN, _MOST_FANNED = 64, 16  # paths that are kept to be drawn; states
@@ -31,10 +31,6 @@ def _meanings(search: Search) -> list[str]:
     return notes
 
 
-def named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-    return {symbol.name: values for symbol, values in unflatten(symbols, flat).items()}
-
-
 def solution_of(search: Search, notes: list[str]) -> Solution:
     model, estimate, times = search.model, search.estimate, search.sampler.rollouts.times
     means, squares = estimate["records"].reshape(2, len(times) - 1, -1)
@@ -51,9 +47,9 @@ def solution_of(search: Search, notes: list[str]) -> Solution:
         objective=search.value,
         error=search.error,
         t=t,
-        trajectory=mean | named(model.u, controls),
-        control=named(model.u, estimate["control"]),
-        control_error=named(model.u, search.control_error),
+        trajectory=mean | by_name(model.u, controls),
+        control=by_name(model.u, estimate["control"]),
+        control_error=by_name(model.u, search.control_error),
         terms=terms(search, search.costs, search.value),
         sd=sd,
         diagnostics={
@@ -81,7 +77,7 @@ def _fan(search: Search) -> dict[str, Any]:
     first = np.broadcast_to(points[:, : size(model.x)], (_FAN, size(model.x)))
     shown = rollouts.times >= model.value(model.time.start)
     flat = np.concatenate([first[None], records[:, :, : size(model.x)].swapaxes(0, 1)])[shown]
-    paths = {name: values for name, values in named(model.x, flat).items() if values.ndim == 2}
+    paths = {name: values for name, values in by_name(model.x, flat).items() if values.ndim == 2}
     return {"t": rollouts.times[shown], "paths": paths, "actions": actions}
 
 
@@ -93,8 +89,8 @@ def mean_path(
     shown = times >= model.value(model.time.start)  # not the opening, in which an uncertain start is drawn
     means, squares = means[shown], squares[shown]
     count = size(model.x)
-    mean = named(model.x, means[:, :count])
-    sd = named(model.x, np.sqrt(np.maximum(squares - means**2, 0))[:, :count])
+    mean = by_name(model.x, means[:, :count])
+    sd = by_name(model.x, np.sqrt(np.maximum(squares - means**2, 0))[:, :count])
     for state in model.states:
         if state.boundary == "periodic":
             both = means[:, count : count + 2 * state.symbol.size].reshape(-1, 2, *state.shape)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling import LaplaceOptions, Options
-from ocdsl.methods.sampling.answer import named, terms
+from ocdsl.methods.sampling.answer import terms
 from ocdsl.methods.sampling.checks import checked, searched
 from ocdsl.methods.sampling.diffusion import diffusion
 from ocdsl.methods.sampling.guide.descent import Paths
@@ -18,7 +18,7 @@ from ocdsl.methods.sampling.samplers import starts
 from ocdsl.methods.sampling.search import Search
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array
-from ocdsl.model.flat import flatten, unflatten
+from ocdsl.model.flat import by_name, flatten, unflatten
 from ocdsl.model.functionals import split
 from ocdsl.model.graph import substitute
 from ocdsl.model.model import Model
@@ -66,9 +66,9 @@ def solve(model: Model, options: LaplaceOptions, run: Run) -> Solution:
             objective=costs[best],
             error=abs(costs[best] - search.value) + search.error,
             t=grid.times[: len(controls[best])],
-            trajectory={x.name: along[best](x) for x in plain.x} | named(plain.u, controls[best]),
-            control=named(plain.u, control),
-            control_error=named(plain.u, abs(control - search.estimate["control"]) + search.control_error),
+            trajectory={x.name: along[best](x) for x in plain.x} | by_name(plain.u, controls[best]),
+            control=by_name(plain.u, control),
+            control_error=by_name(plain.u, abs(control - search.estimate["control"]) + search.control_error),
             terms=terms(search, _term_costs(search, along[best]), costs[best]),
             diagnostics={
                 "lambda": search.diffusion.noisiness,

@@ -8,8 +8,8 @@ import numpy as np
 from ocdsl.methods.simulation.estimates import Estimate, standard_error, tail_warning
 from ocdsl.methods.simulation.kernel import BROKEN, UNDEFINED
 from ocdsl.methods.simulation.loop import Loop
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import size, unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name, size
 from ocdsl.model.model import Model
 from ocdsl.results.simulation import LEVELS, Simulation
 
@@ -73,12 +73,8 @@ def _remarks(fates: Array, any_kept: bool, random: bool) -> list[str]:
     return notes
 
 
-def _by_name(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
-    return {symbol.name: values for symbol, values in unflatten(symbols, flat).items()}
-
-
 def _named(model: Model, flat: Array) -> dict[str, Array]:
-    return _by_name([*model.x, *model.u], flat)
+    return by_name([*model.x, *model.u], flat)
 
 
 def spread(model: Model, means: Array, squares: Array) -> tuple[dict[str, Array], dict[str, Array]]:

@@ -1,19 +1,14 @@
 """A path in the user's terms."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from ocdsl.methods.trajectory.hamiltonian import Hamiltonian
 from ocdsl.methods.trajectory.path import Path
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name
 from ocdsl.results.solution import Solution
-
-
-def by_name(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
-    return {symbol.name: part for symbol, part in unflatten(symbols, flat).items()}
 
 
 def at_points(path: Path, values: Array) -> Array:

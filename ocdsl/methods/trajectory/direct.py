@@ -10,7 +10,7 @@ import numpy as np
 from ocdsl.methods.method import Run
 from ocdsl.methods.trajectory import failures
 from ocdsl.methods.trajectory.accuracy import Accuracy, assess
-from ocdsl.methods.trajectory.answer import by_name, controls, costates, last_iterate
+from ocdsl.methods.trajectory.answer import controls, costates, last_iterate
 from ocdsl.methods.trajectory.evidence import hamiltonian_evidence, locality
 from ocdsl.methods.trajectory.feedback.neighbouring import neighbouring_feedback
 from ocdsl.methods.trajectory.formulation import Formulation
@@ -22,6 +22,7 @@ from ocdsl.methods.trajectory.search import Search
 from ocdsl.methods.trajectory.simulation import Simulator
 from ocdsl.methods.trajectory.switches import switch_times
 from ocdsl.methods.trajectory.transcription import Attempt
+from ocdsl.model.flat import by_name
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ocdsl.methods.agents.coordination.fleet import Choice, Fleet
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name
 from ocdsl.model.functionals import split
 from ocdsl.model.graph import ZERO
 from ocdsl.results.solution import Solution
@@ -20,10 +20,6 @@ _APPROXIMATE = {
 }
 
 
-def named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-    return {symbol.name: values for symbol, values in unflatten(symbols, flat).items()}
-
-
 def solution_of(fleet: Fleet, choice: Choice, x: Array, start: float, end: float) -> Solution:
     """With no errors and no policy."""
     model, beliefs = fleet.model, choice.beliefs
@@ -32,16 +28,16 @@ def solution_of(fleet: Fleet, choice: Choice, x: Array, start: float, end: float
         fleet.value(beliefs, start, end) + fleet.sunk(x, start),
     )
     paths.control[0] = choice.control
-    owners = named(model.x, fleet.agents.parts.state_owner.astype(float))
+    owners = by_name(model.x, fleet.agents.parts.state_owner.astype(float))
     return Solution(
         objective=objective,
         error=np.nan,
         t=paths.t,
-        trajectory=named(model.x, paths.mean) | named(model.u, paths.control),
-        control=named(model.u, choice.control),
-        control_error=named(model.u, np.nan * choice.control),
+        trajectory=by_name(model.x, paths.mean) | by_name(model.u, paths.control),
+        control=by_name(model.u, choice.control),
+        control_error=by_name(model.u, np.nan * choice.control),
         terms=_terms(fleet, beliefs.costs, objective),
-        sd=named(model.x, paths.sd),
+        sd=by_name(model.x, paths.sd),
         diagnostics={
             **fleet.diagnostics(beliefs),
             "exact": beliefs.exact,
@@ -72,4 +68,6 @@ def _targets(fleet: Fleet) -> dict[str, Array]:
     flat = np.full((fleet.agents.graph.valid.shape[1], len(fleet.agents.parts.state_owner)), np.nan)
     for part, rows in zip(fleet.agents.parts.each, fleet.agents.targets, strict=True):
         flat[: len(rows), part.states] = rows
-    return {name: values for name, values in named(fleet.model.x, flat).items() if np.isfinite(values).any()}
+    return {
+        name: values for name, values in by_name(fleet.model.x, flat).items() if np.isfinite(values).any()
+    }

@@ -9,7 +9,8 @@ import numpy as np
 
 from ocdsl.derive.parts.tracing import Ints
 from ocdsl.lowering.kernel import Lowering, Window, laid_out
-from ocdsl.methods.agents.coordination.motion import Motion, dot, gradient
+from ocdsl.methods.agents.coordination.motion import Motion, gradient
+from ocdsl.model.arrays import sum_of_products
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.graph import ZERO, substitute_all, symbol
@@ -42,7 +43,9 @@ class Flights:
         # Smooth noise gives Stratonovich's integral, so the drift is corrected to give Itô's.
         columns = list(zip(*motion.gain, strict=True))
         rates = [
-            drift + dot(row, pushes) - sum(map(dot, (gradient(g, model.x) for g in row), columns), ZERO) / 2
+            drift
+            + sum_of_products(row, pushes)
+            - sum(map(sum_of_products, (gradient(g, model.x) for g in row), columns), ZERO) / 2
             for drift, row in zip(motion.drift, motion.gain, strict=True)
         ]
         own = {s: symbol(s.name, "auxiliary") for s in varying}

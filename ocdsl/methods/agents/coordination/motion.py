@@ -11,7 +11,7 @@ import numpy as np
 
 from ocdsl.derive.parts.targets import Team
 from ocdsl.derive.structure import cost
-from ocdsl.model.arrays import entries
+from ocdsl.model.arrays import entries, sum_of_products
 from ocdsl.model.calculus import degree, derivative
 from ocdsl.model.evaluate import Evaluator
 from ocdsl.model.expr import Array, Expr
@@ -55,14 +55,16 @@ class Motion:
         idle = {u: stack([ZERO] * u.size, u.shape) for u in model.u}
         slopes = gradient(running, model.u)
         root = _inverse_root([substitute_all(gradient(slope, model.u), idle) for slope in slopes])
-        pulled = [dot(column, substitute_all(slopes, idle)) for column in zip(*root, strict=True)]
-        self.passive = [-dot(row, pulled) for row in root]
+        pulled = [sum_of_products(column, substitute_all(slopes, idle)) for column in zip(*root, strict=True)]
+        self.passive = [-sum_of_products(row, pulled) for row in root]
         self.lever = [[apply("sqrt", TEMPERATURE) * e for e in row] for row in root]
         rest = iter(self.passive)
         passive = {u: stack([next(rest) for _ in range(u.size)], u.shape) for u in model.u}
         self.drift = substitute_all(rates, passive)
         inputs = [substitute_all(gradient(rate, model.u), idle) for rate in rates]
-        self.gain = [[dot(row, column) for column in zip(*self.lever, strict=True)] for row in inputs]
+        self.gain = [
+            [sum_of_products(row, column) for column in zip(*self.lever, strict=True)] for row in inputs
+        ]
         self.potential = substitute(running, passive) / TEMPERATURE
         self.end_cost = team.end_cost / TEMPERATURE
         self.states, self.controls = len(rates), len(slopes)
@@ -100,18 +102,14 @@ def gradient(scalar: Expr, symbols: list[Expr]) -> list[Expr]:
     return [entry for s in symbols for entry in entries(derivative(scalar, s))]
 
 
-def dot(a: list[Expr] | tuple[Expr, ...], b: list[Expr] | tuple[Expr, ...]) -> Expr:
-    return apply("add", ZERO, *(x * y for x, y in zip(a, b, strict=True)))
-
-
 def _inverse_root(weight: Matrix) -> Matrix:
     """Columns that are orthonormal under the weight, by Gram-Schmidt: root·rootᵀ is its inverse."""
     columns: Matrix = []
     for k in range(len(weight)):
         column = [ONE if i == k else ZERO for i in range(len(weight))]
         for earlier in columns:
-            overlap = dot(weight[k], earlier)
+            overlap = sum_of_products(weight[k], earlier)
             column = [c - overlap * e for c, e in zip(column, earlier, strict=True)]
-        length = apply("sqrt", dot(weight[k], column))
+        length = apply("sqrt", sum_of_products(weight[k], column))
         columns.append([c / length for c in column])
     return [list(row) for row in zip(*columns, strict=True)]

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from ocdsl.methods.agents.coordination import Options
-from ocdsl.methods.agents.coordination.answer import named, solution_of
+from ocdsl.methods.agents.coordination.answer import solution_of
 from ocdsl.methods.agents.coordination.fleet import Choice, Fleet
 from ocdsl.methods.agents.coordination.linear import LinearAgents
 from ocdsl.methods.agents.coordination.policy import Coordinated
 from ocdsl.methods.agents.coordination.scope import fit, nonlinear_pairs
 from ocdsl.methods.method import Run
 from ocdsl.model.expr import Array
-from ocdsl.model.flat import flatten
+from ocdsl.model.flat import by_name, flatten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
@@ -63,7 +63,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
     solution = replace(
         solution,
         error=bias + noise + temperature * beliefs.error + _ROUNDING * scale,
-        control_error=named(model.u, control_error),
+        control_error=by_name(model.u, control_error),
         diagnostics={**solution.diagnostics, **figures},
         notes=(*solution.notes, *[short] * (bias + noise > goal)),
         feedback=Coordinated.of(model, options),

@@ -13,8 +13,8 @@ from ocdsl.methods.agents.factored.team import Team, team
 from ocdsl.methods.discrete import KlOptions
 from ocdsl.methods.method import Run
 from ocdsl.methods.sampling.requirements import Requirements
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import flatten, size, unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name, flatten, size, unflatten
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 
@@ -42,7 +42,7 @@ def solve(model: Model, options: KlOptions, run: Run) -> Solution:
     paths = [w.path(r, end, random) for w, r, end in zip(planner.walkers, plan.reaches, ends, strict=True)]
     law = Factored.of(model, options, planner=planner)
     answer = replace(
-        _solution(built, planner, plan, fixed, _named(model.x, _joined(built, paths))),
+        _solution(built, planner, plan, fixed, by_name(model.x, _joined(built, paths))),
         feedback=law,
         cost_to_go=Factored.of(model, options, is_value=True, planner=planner),
         chosen_law=law,
@@ -79,9 +79,9 @@ def _solution(built: Team, planner: Planner, plan: Plan, fixed: Array, path: dic
         "log_z": beliefs.log_z,
         "outcomes": outcomes,
         "part_of": {
-            k: v.astype(int) for k, v in _named(model.x, built.parts.state_owner.astype(float)).items()
+            k: v.astype(int) for k, v in by_name(model.x, built.parts.state_owner.astype(float)).items()
         },
-        "end_values": _named(model.x, _joined(built, [w.states for w in planner.walkers])),
+        "end_values": by_name(model.x, _joined(built, [w.states for w in planner.walkers])),
         "end_marginals": beliefs.marginals,
         "sampled_path": path,
     }
@@ -92,8 +92,8 @@ def _solution(built: Team, planner: Planner, plan: Plan, fixed: Array, path: dic
         objective=objective + fixed.sum(),
         error=error,
         t=np.array(built.times, float),
-        trajectory=_named(model.x, means),
-        sd=_named(model.x, spreads) if spreads.any() else {},
+        trajectory=by_name(model.x, means),
+        sd=by_name(model.x, spreads) if spreads.any() else {},
         control={name: opening},
         control_error={name: beliefs.error_of(lambda ends: planner.openings(planner.courses(plan, ends)))},
         terms=terms,
@@ -108,7 +108,7 @@ def _outcomes(built: Team, planner: Planner, plan: Plan) -> dict[str, Array]:
     for member, part, reach in zip(built.members, built.parts.each, plan.reaches, strict=True):
         values = tables.outcomes(member, planner.first, reach[:1].argmax(axis=1))[: len(flat)]
         flat[: len(values), part.noises] = values
-    return _named(built.model.w, flat)
+    return by_name(built.model.w, flat)
 
 
 def _joined(built: Team, pieces: Sequence[Array]) -> Array:
@@ -117,10 +117,6 @@ def _joined(built: Team, pieces: Sequence[Array]) -> Array:
     for part, piece in zip(built.parts.each, pieces, strict=True):
         (flat[: len(piece)] if piece.ndim > 1 else flat)[..., part.states] = piece
     return flat
-
-
-def _named(symbols: Sequence[Expr], flat: Array) -> dict[str, Array]:
-    return {name.name: values for name, values in unflatten(symbols, flat).items()}
 
 
 def _labelled(model: Model, values: Array) -> dict[str, float]:

@@ -18,7 +18,7 @@ from ocdsl.methods.agents.variational.rules import CHECKS
 from ocdsl.methods.method import Run
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import flatten, unflatten
+from ocdsl.model.flat import by_name, flatten, unflatten
 from ocdsl.model.functionals import split
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
@@ -58,7 +58,7 @@ def solve(model: Model, options: Options, run: Run) -> Solution:
     }
     return replace(
         solution,
-        control_error=_named(model.u, errors),
+        control_error=by_name(model.u, errors),
         diagnostics={**solution.diagnostics, **figures},
         notes=(f"{_BOUND} Sampling around the fit finds it better by about {gap:.2g}.",),
     )
@@ -95,20 +95,16 @@ def planned(planner: VariationalPlanner) -> Solution:
         objective=running + ends[0] + _at_start(planner),
         error=error,
         t=path.t,
-        trajectory=_named(model.x, states[0]) | _named(model.u, controls[0]),
-        control=_named(model.u, control),
-        control_error=_named(model.u, np.full_like(control, np.nan)),
+        trajectory=by_name(model.x, states[0]) | by_name(model.u, controls[0]),
+        control=by_name(model.u, control),
+        control_error=by_name(model.u, np.full_like(control, np.nan)),
         terms=labelled,
-        sd=_named(model.x, spread[0]) | _named(model.u, spread[1]),
-        costate=_named(model.x, scope.flat(path.costates)),
+        sd=by_name(model.x, spread[0]) | by_name(model.u, spread[1]),
+        costate=by_name(model.x, scope.flat(path.costates)),
         diagnostics=figures | ({"chains": arms} if (arms := chains(bound, path)) else {}),
         notes=(_BOUND,),
         feedback=policy(motion, path),
     )
-
-
-def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-    return {s.name: values for s, values in unflatten(symbols, flat).items()}
 
 
 def _at_start(planner: VariationalPlanner) -> float:

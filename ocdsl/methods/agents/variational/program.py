@@ -12,7 +12,7 @@ import numpy as np
 
 from ocdsl.derive.expectation.terms import extent, scalarised
 from ocdsl.model.calculus import partial
-from ocdsl.model.evaluate import UFUNCS, Evaluator
+from ocdsl.model.evaluate import UFUNCS, Evaluator, is_contraction
 from ocdsl.model.expr import CONDITIONS, REDUCTIONS, Array, Expr, node, postorder
 from ocdsl.model.graph import ONE, ZERO, apply, rebuild, reduce, substitute, symbol, where
 from ocdsl.model.lookup import expanded
@@ -100,7 +100,7 @@ class Program:
         def needs(e: Expr) -> Sequence[Expr]:
             if e in self._slots or not self._varies(e):
                 return ()
-            return e.args[0].args if _is_contraction(e) else e.args
+            return e.args[0].args if is_contraction(e) else e.args
 
         for e in postorder(expr, children=needs):
             if e not in self._slots:
@@ -117,7 +117,7 @@ class Program:
             return self._step(
                 lambda array, at: array.take(at, mode="clip"), self._slots[e.args[0]], self._place(e)
             )
-        if _is_contraction(e):
+        if is_contraction(e):
             return self._step(_contraction(e), *(self._slots[factor] for factor in e.args[0].args))
         if e.op in REDUCTIONS:
             repeated = UFUNCS[REDUCTIONS[e.op][0]].reduce
@@ -186,10 +186,6 @@ def _share(e: Expr, k: int, adjoint: Expr) -> Expr:
     names = [symbol(f"argument {j}", "auxiliary") for j in range(len(e.args))]
     slope = partial(node(e.op, tuple(names)), names[k])
     return adjoint * substitute(slope, dict(zip(names, e.args, strict=True)))
-
-
-def _is_contraction(e: Expr) -> bool:
-    return e.op == "sum" and e.args[0].op == "mul"
 
 
 def _contraction(e: Expr) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ocdsl.methods.closed_loop import standard_error
 from ocdsl.methods.discrete.gridded.domain import Domain, infeasible
 from ocdsl.methods.discrete.gridded.paths import Paths
 from ocdsl.methods.discrete.gridded.policy import Policy
@@ -12,8 +13,8 @@ from ocdsl.methods.discrete.gridded.refinement import Refined, refined
 from ocdsl.methods.discrete.gridded.solver import Solved, Solver
 from ocdsl.methods.grid.refinement import judged
 from ocdsl.methods.grid.simulated import reconciled
-from ocdsl.model.expr import Array, Expr
-from ocdsl.model.flat import unflatten
+from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name
 from ocdsl.results.solution import Deferred, Solution, SolveError
 
 _SIMULATED, _LONGEST, _SHOWN_STEPS = 2e5, 3000, 100  # the first in steps over all the runs
@@ -59,17 +60,17 @@ def _solution(solver: Solver, domain: Domain, found: Refined) -> Solution:
         control_error = 2 * np.sum(changes, axis=0) + 1e-6 * abs(control) * _real(solver)
     labels = [term.label for term in model.objective.terms]
     shares = {label: paths.terms[[own == label for own in labels]].sum(axis=0)[kept] for label in labels}
-    means, errors = (np.array([f(share) for share in shares.values()]) for f in (np.mean, _standard_error))
+    means, errors = (np.array([f(share) for share in shares.values()]) for f in (np.mean, standard_error))
     terms, term_errors = reconciled(list(shares), means, errors, solved.objective, found.error)
     grid, costs = solved.setting.grid, paths.terms.sum(axis=0)[kept]
     return Solution(
         objective=solved.objective,
         error=found.error,
         t=np.arange(len(x), dtype=float) + stage.first,
-        trajectory=_named(model.x, x.mean(axis=2)) | _named(model.u, controls),
-        sd=_named(model.x, x.std(axis=2)) if runs > 1 else {},
-        control=_labelled(solver, control) if solved.first else _named(model.u, control),
-        control_error=_named(model.u, control_error),
+        trajectory=by_name(model.x, x.mean(axis=2)) | by_name(model.u, controls),
+        sd=by_name(model.x, x.std(axis=2)) if runs > 1 else {},
+        control=_labelled(solver, control) if solved.first else by_name(model.u, control),
+        control_error=by_name(model.u, control_error),
         terms=terms,
         diagnostics={
             "points": list(grid.counts),
@@ -79,7 +80,7 @@ def _solution(solver: Solver, domain: Domain, found: Refined) -> Solution:
             **({} if stage.steps else {"iterations": solved.iterations}),
             **found.errors,
             "policy_cost": float(costs.mean()),
-            "policy_cost_error": _standard_error(costs),
+            "policy_cost_error": standard_error(costs),
             "terms_error": term_errors,
             "violation_fraction": float(paths.broken.mean()),
         },
@@ -113,7 +114,7 @@ def _real(solver: Solver) -> Array:
 
 
 def _labelled(solver: Solver, control: Array) -> dict[str, Array]:
-    controls, named = solver.stage.model.controls, _named(solver.stage.model.u, control)
+    controls, named = solver.stage.model.controls, by_name(solver.stage.model.u, control)
     return named | {
         u.name: np.array(u.set.labels)[named[u.name].astype(int) - 1] for u in controls if u.set.labels
     }
@@ -134,11 +135,3 @@ def _notes(solver: Solver, solved: Solved, runs: int, terms: int) -> tuple[str, 
             f"Constraints hold out to {reach(solved.setting.order):g} standard deviations of a normal noise."
         )
     return tuple(notes)
-
-
-def _standard_error(values: Array) -> float:
-    return float(values.std() / math.sqrt(max(1, len(values) - 1)))
-
-
-def _named(symbols: list[Expr], flat: Array) -> dict[str, Array]:
-    return {name.name: values for name, values in unflatten(symbols, flat).items()}

@@ -9,13 +9,13 @@ from ocdsl.methods.discrete.gridded.edges import edges
 from ocdsl.methods.discrete.gridded.grid import Chart, Grid
 from ocdsl.methods.discrete.gridded.paths import Paths, Walker
 from ocdsl.methods.discrete.gridded.policy import Policy
-from ocdsl.methods.discrete.gridded.quadrature import REAL_LAWS
 from ocdsl.methods.discrete.gridded.search import Chosen
 from ocdsl.methods.discrete.gridded.solver import Setting, Solved, Solver
 from ocdsl.methods.discrete.gridded.stage import MOST_ENTRIES, Stage
 from ocdsl.methods.grid.domain import given_domain, hull
 from ocdsl.model.expr import Array
 from ocdsl.model.flat import size
+from ocdsl.model.model import REAL_LAWS
 from ocdsl.results.solution import SolveError
 
 MOST_WORK = 1e11  # operations in one solve; eight times as many are allowed for a `tol` that the user gave

@@ -32,9 +32,8 @@ from ocdsl.model.graph import (
     symbol,
     where,
 )
-from ocdsl.model.model import Distribution, Model
+from ocdsl.model.model import REAL_LAWS, Distribution, Model
 
-REAL_LAWS = ("normal", "uniform", "beta")
 _OUTCOME, _REACH = symbol("outcome number", "auxiliary"), symbol("quadrature reach", "param")
 _SQUASH = 4  # a piece's nodes are spread in z/√(4² + z²), in which the normal density is a gentler bump
 _MOST_CUTS, _PANEL = 40, 17

@@ -11,7 +11,6 @@ import numpy as np
 from ocdsl.methods.discrete import DpOptions
 from ocdsl.methods.discrete.gridded.grid import Cell, Graded, Grid
 from ocdsl.methods.discrete.gridded.program import Program, Values
-from ocdsl.methods.discrete.gridded.quadrature import REAL_LAWS
 from ocdsl.methods.discrete.gridded.search import Chosen, Cost, Search
 from ocdsl.methods.discrete.gridded.stage import Stage, all_of
 from ocdsl.methods.discrete.gridded.stationary import Equation, FixedPoint, fixed_point
@@ -21,6 +20,7 @@ from ocdsl.methods.method import Run
 from ocdsl.model.expr import Array, Expr
 from ocdsl.model.flat import size
 from ocdsl.model.graph import apply
+from ocdsl.model.model import REAL_LAWS
 
 _SCAN = (1, 32, 10, 6, 4, 3, 2)  # cells for each real control, by their number
 _OVERHEAD = 200  # operations that the search spends on each candidate

@@ -10,7 +10,6 @@ import numpy as np
 from ocdsl.derive.structure import Feature, Unfit, admit, features
 from ocdsl.methods.discrete.gridded.grid import clipped
 from ocdsl.methods.discrete.gridded.program import scalars, unrolled, written_out
-from ocdsl.methods.discrete.gridded.quadrature import REAL_LAWS
 from ocdsl.methods.discrete.gridded.roots import switches
 from ocdsl.methods.discrete.outcomes import Outcomes
 from ocdsl.methods.discrete.space import Space
@@ -36,7 +35,7 @@ from ocdsl.model.graph import (
     symbol,
     where,
 )
-from ocdsl.model.model import Distribution, Model, Quantity
+from ocdsl.model.model import REAL_LAWS, Distribution, Model, Quantity
 
 MOST_STATES, MOST_ENTRIES = 4, 2e7  # real states; entries of a table, over all times
 _MOST_CONTROLS, _MOST_EVALUATIONS, _MOST_COUNT = 6, 2e10, 1e4

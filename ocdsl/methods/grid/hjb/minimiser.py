@@ -9,7 +9,7 @@ import numpy as np
 
 from ocdsl.derive.structure import Unfit
 from ocdsl.methods.grid.hjb.equation import Control, Equation, clipped, ends, nearest_zero
-from ocdsl.model.arrays import entries, solve
+from ocdsl.model.arrays import entries, solve, sum_of_products
 from ocdsl.model.calculus import degree, partial
 from ocdsl.model.expr import Expr
 from ocdsl.model.graph import ZERO, apply, stack, substitute, symbol, where
@@ -112,7 +112,7 @@ def _quadratic_minimum(equation: Equation, group: Sequence[Control], hamiltonian
 
     def worth(u: Sequence[Expr]) -> Expr:
         rows = zip(u, linear, square, strict=True)
-        return apply("add", *(v * (b + _dot(row, u) / 2) for v, b, row in rows))
+        return apply("add", *(v * (b + sum_of_products(row, u) / 2) for v, b, row in rows))
 
     best = [nearest_zero(control) for control in group]
     least = worth(best)
@@ -130,11 +130,7 @@ def _stationary_points(
         point = [ZERO if end is None else end for end in face]
         if free := [k for k, end in enumerate(face) if end is None]:
             matrix = stack([square[i][j] for i in free for j in free], (len(free), len(free)))
-            right = stack([-linear[i] - _dot(square[i], point) for i in free], (len(free),))
+            right = stack([-linear[i] - sum_of_products(square[i], point) for i in free], (len(free),))
             for k, value in zip(free, entries(solve(matrix, right)), strict=True):
                 point[k] = clipped(value, group[k]) if finite_ends(equation, group[k]) else value
         yield point
-
-
-def _dot(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
-    return apply("add", ZERO, *(x * y for x, y in zip(a, b, strict=True)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ocdsl.methods.method import Run
 from ocdsl.methods.trajectory import failures
-from ocdsl.methods.trajectory.answer import by_name, controls, last_iterate
+from ocdsl.methods.trajectory.answer import controls, last_iterate
 from ocdsl.methods.trajectory.feedback.expansion import Expansion
 from ocdsl.methods.trajectory.feedback.leeway import LEEWAYS, loosen
 from ocdsl.methods.trajectory.feedback.parametric import Parametric, Revaluable
@@ -30,6 +30,7 @@ from ocdsl.methods.trajectory.search import TEPID, Search
 from ocdsl.methods.trajectory.timeline import timeline
 from ocdsl.methods.trajectory.transcription import Attempt, Transcription
 from ocdsl.model.expr import Array
+from ocdsl.model.flat import by_name
 from ocdsl.model.model import Model
 from ocdsl.results.solution import Solution, SolveError
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from ocdsl.methods.trajectory.accuracy import assess
-from ocdsl.methods.trajectory.answer import by_name, controls, costates, last_iterate
+from ocdsl.methods.trajectory.answer import controls, costates, last_iterate
 from ocdsl.methods.trajectory.direct import Optimum
 from ocdsl.methods.trajectory.evidence import hamiltonian_evidence
 from ocdsl.methods.trajectory.indirect.collocation import Outcome
 from ocdsl.methods.trajectory.indirect.extremal import Extremal
 from ocdsl.methods.trajectory.path import Path
 from ocdsl.methods.trajectory.simulation import Simulator
+from ocdsl.model.flat import by_name
 from ocdsl.results.solution import Solution
 
 _ROUNDING = 1e-13
