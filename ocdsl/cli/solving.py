@@ -140,15 +140,14 @@ def verify(
 ) -> None:
     """Solve a problem by every method that applies, and compare the answers."""
     from ocdsl.cli.progress import progress_bar
+    from ocdsl.methods.verification import verify as compare
 
     with bad_input():
         problem = load(file, params)
         check_destinations(out, None, report, [".json"])
         options = method_options(option, None if device == "cpu" else device)
         with progress_bar() as progress:
-            verification = problem.verify(
-                *method or (), seed=seed, budget=budget, progress=progress, **options
-            )
+            verification = compare(problem.model, method or (), options, seed, budget, progress)
         show(verification, as_json)
         write(verification, problem, out, None, report)
     raise typer.Exit(0 if verification.agree else 1)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ocdsl.methods import AUTOMATIC, METHODS, SPREAD
 from ocdsl.methods.discrete import DpOptions, on_grid
 from ocdsl.methods.grid.refinement import GridOptions
 from ocdsl.methods.method import Method, Progress, Run
-from ocdsl.methods.options import BadOption, read_options
+from ocdsl.methods.options import BadOption, read_options, takes
 from ocdsl.model.calculus import degree
 from ocdsl.model.errors import ProblemError, suggestion
 from ocdsl.model.expr import Array
@@ -126,14 +126,13 @@ def configured(
     model: Model, method: Method[Any], options: Mapping[str, Any], seed: Any, picked: int | None = None
 ) -> tuple[Any, int]:
     """The method's options and its seed: those given, or else the file's, or else the one `picked` before."""
-    if "device" in options and not _takes(method, "device"):
+    if "device" in options and not takes(method, "device"):
         if options["device"] != "cpu":
-            able = ", ".join(name for name, other in METHODS.items() if _takes(other, "device"))
+            able = ", ".join(name for name, other in METHODS.items() if takes(other, "device"))
             raise ProblemError(f"'{method.name}' runs only on the CPU; these take a device: {able}")
         options = {name: value for name, value in options.items() if name != "device"}
     if model.preference and model.preference.method == method.name:
-        known = {"seed", *(field.name.removesuffix("_") for field in fields(method.options))}
-        own = {k: v for k, v in model.preference.options.items() if k.removesuffix("_") in known}
+        own = {k: v for k, v in model.preference.options.items() if k == "seed" or takes(method, k)}
         options = {**own, **options}
     seed = options.get("seed") if seed is None else seed
     seed = chosen_seed(picked if seed is None and method.random else seed, random=method.random)
@@ -141,10 +140,6 @@ def configured(
         return read_options(method, {key: value for key, value in options.items() if key != "seed"}), seed
     except BadOption as bad:
         raise ProblemError(str(bad)) from None
-
-
-def _takes(method: Method[Any], option: str) -> bool:
-    return any(field.name == option for field in fields(method.options))
 
 
 def answer(model: Model, method: Method[Any], reason: str, settings: Any, run: Run) -> Solution:

@@ -33,6 +33,10 @@ def _listed(options: type[Any], indent: str) -> Iterator[str]:
         yield f"{indent}{field.name.removesuffix('_'):<11} {field.metadata['help']}{default}"
 
 
+def takes(method: Method[Any], option: str) -> bool:
+    return any(option in (f.name, f.name.removesuffix("_")) for f in dataclasses.fields(method.options))
+
+
 def read_options(method: Method[Any], given: Mapping[str, Any]) -> Any:
     """A name that Python reserves, such as `lambda`, is also known with an underscore after it."""
     fields = {field.name.removesuffix("_"): field for field in dataclasses.fields(method.options)}

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from os import PathLike
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ocdsl.derive.classify import problem_class
 from ocdsl.derive.structure import Feature, Unfit, features
 from ocdsl.methods import METHODS, closed_loop, driver
 from ocdsl.methods.method import Figure, Method, Progress, Run
+from ocdsl.methods.options import takes
 from ocdsl.methods.trajectory.convexity import is_convex
 from ocdsl.model.errors import ProblemError
 from ocdsl.model.expr import Array
@@ -269,12 +270,11 @@ def verify(
     if seed is None and model.preference:
         seed = model.preference.options.get("seed")
     run = Run(driver.chosen_seed(seed, random=True), progress or Run().progress)
-    known = {name: {field.name for field in fields(method.options)} for name, method in methods.items()}
-    for option in options.keys() - set().union(*known.values()):
+    for option in (o for o in options if not any(takes(method, o) for method in methods.values())):
         raise ProblemError(f"none of {', '.join(methods)} has the option '{option}'")
     settings = {
         name: driver.configured(
-            model, method, {k: v for k, v in options.items() if k in known[name]}, run.seed
+            model, method, {k: v for k, v in options.items() if takes(method, k)}, run.seed
         )[0]
         for name, method in methods.items()
     }

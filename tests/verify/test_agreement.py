@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import ocdsl
+from ocdsl.cli.commands import app
 
 
 def regulator(seed, n):
@@ -67,3 +69,9 @@ def test_chosen_methods_and_options(problems, tmp_path):
         problem.verify(rns=2)
     with pytest.raises(ocdsl.ProblemError, match="'hjb' does not apply"):
         problem.verify("hjb")
+
+
+@pytest.mark.parametrize(("option", "status"), [("lambda=0.5", 0), ("budget=3", 2), ("seed=1", 2)])
+def test_option_names_that_python_has_a_use_for(problems, option, status):
+    command = ["verify", str(problems / "inventory.oc"), "--method", "td", "--option", option]
+    assert CliRunner().invoke(app, command).exit_code == status
